@@ -1,0 +1,5 @@
+"""Failures that the user can act on."""
+
+
+class UserError(Exception):
+    """Its message is one line that names the cause and the remedy; show it without a traceback."""

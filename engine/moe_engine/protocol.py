@@ -1,0 +1,197 @@
+"""The messages between the gateway and the engine worker, and their framing.
+
+The gateway starts `python -m moe_engine.worker FD` with one end of a stream socket pair and sends
+`Load`. The worker answers with `Loading`s, then `Ready` or `Fatal`. Each `Generate` then gets
+`Progress`es, `Token`s and exactly one `Finished`. The worker exits when the socket closes.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+
+Device = Literal["auto", "cpu", "cuda"]
+KvType = Literal["q8_0", "f16", "f32"]
+FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class EngineSettings(Record, frozen=True, kw_only=True):
+    """Sizes are in bytes. None stands for `auto`."""
+
+    model_path: str
+    cache_dir: str | None = None  # for compiled kernels; None keeps nothing on disk
+    device: Device = "auto"
+    ram_limit: int | None = None
+    vram_limit: int | None = None
+    gateway_ram: int = 0  # the part of `ram_limit` that the gateway's own process needs
+    experts_ram: int | None = None
+    experts_vram: int | None = None
+    context: int = 65_536
+    kv_type: KvType = "q8_0"
+    threads: int | None = None
+    upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
+    bus_limit: float | None = None  # bytes a second; imitates a slower link, for benchmarks
+
+
+class Sampling(Record, frozen=True, kw_only=True):
+    """Applied in this order: bias and penalties, top_k, top_p, min_p, temperature."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # over the generated tokens
+    frequency_penalty: float = 0.0  # over the generated tokens
+    repeat_penalty: float = 1.0  # over the last `repeat_last_n` tokens, the prompt's included
+    repeat_last_n: int = 64
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+
+
+class Load(Message, frozen=True, kw_only=True):
+    settings: EngineSettings
+
+
+class Generate(Message, frozen=True, kw_only=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int  # 0 only reads the prompt
+    sampling: Sampling = Sampling()
+    stop_strings: list[str] = []
+    ignore_eos: bool = False  # end tokens cannot be sampled
+    forced: list[int] = []  # the reply begins with these, as if they had been sampled
+    top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
+    score_prompt: bool = False  # also report the log-probabilities of prompt[1:]
+    snapshots: list[int] = []  # prefix lengths from which later requests are likely to resume
+
+
+class Cancel(Message, frozen=True, kw_only=True):
+    id: int
+
+
+class GetStats(Message, frozen=True, kw_only=True):
+    pass
+
+
+class Loading(Message, frozen=True, kw_only=True):
+    stage: str
+    fraction: float
+
+
+class Ready(Message, frozen=True, kw_only=True):
+    device: str  # "cpu", or the GPU's name
+    context: int  # lower than asked where the model or the memory limits require it
+    notes: list[str]  # lines for the log, such as why a GPU goes unused
+
+
+class Fatal(Message, frozen=True, kw_only=True):
+    """The worker's last message. Requests in flight get no `Finished`."""
+
+    message: str
+
+
+class Logprobs(Record, frozen=True, kw_only=True):
+    """From the model's own distribution, before any sampling setting."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Progress(Message, frozen=True, kw_only=True):
+    id: int
+    cached_tokens: int
+    done_tokens: int  # the cached ones included
+    scores: list[Logprobs] = []  # with `score_prompt`: of the next prompt tokens, in order
+
+
+class Token(Message, frozen=True, kw_only=True):
+    """Every generated token is sent, an end token and those that spell a stop string too."""
+
+    id: int
+    token: int
+    logprobs: Logprobs | None = None
+
+
+class Finished(Message, frozen=True, kw_only=True):
+    id: int
+    reason: FinishReason
+    detail: str = ""  # the stop string, or the error's message
+    cached_tokens: int = 0
+    prompt_seconds: float = 0.0  # from leaving the queue to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
+
+
+class ExpertStats(Record, frozen=True, kw_only=True):
+    """Counters run from the worker's start. Hits count the experts that decoding selected."""
+
+    total: int = 0
+    vram_slots: int = 0
+    ram_slots: int = 0
+    in_vram: int = 0
+    in_ram: int = 0  # some of these may be in VRAM too
+    vram_hits: int = 0
+    ram_hits: int = 0
+    disk_hits: int = 0
+    uploads: int = 0  # RAM hits that the GPU fetched; the CPU computed the other misses
+    disk_bytes: int = 0
+    disk_seconds: float = 0.0  # with at least one read in flight
+    bus_bytes: int = 0  # uploads that decoding waited for
+    bus_seconds: float = 0.0
+    cpu_bytes: int = 0  # weights that CPU threads went through while decoding
+    cpu_seconds: float = 0.0
+
+
+class Stats(Message, frozen=True, kw_only=True):
+    running: int = 0
+    queued: int = 0
+    warming: bool = False  # free expert slots are still being filled
+    decode_steps: int = 0
+    decode_seconds: float = 0.0
+    experts: ExpertStats = ExpertStats()
+    ram_limit: int = 0
+    vram_limit: int = 0
+    ram_use: dict[str, int] = {}  # bytes by purpose
+    vram_use: dict[str, int] = {}
+
+
+Command = Load | Generate | Cancel | GetStats
+Event = Loading | Ready | Fatal | Progress | Token | Finished | Stats
+
+_LENGTH = struct.Struct("<I")
+M = TypeVar("M")
+
+
+def encode(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Decoder(Generic[M]):
+    """Turns a byte stream back into messages; `kinds` is `Command` or `Event`."""
+
+    def __init__(self, kinds: object) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[M]:
+        self._buffer += data
+        messages: list[M] = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages
