@@ -1,0 +1,31 @@
+"""`moe-ctl`: one module per command, each importing its heavy dependencies only when it runs."""
+
+import sys
+
+import typer
+
+from moe_engine.errors import UserError
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _root() -> None:
+    """Inspect and set up moe-gateway."""
+
+
+# Commands, as `app.command()(module.function)`:
+
+
+def main() -> None:
+    try:
+        app(prog_name="moe-ctl")
+    except UserError as error:
+        sys.exit(f"moe-ctl: {error}")
