@@ -1,0 +1,35 @@
+"""What a stand-in holds, before any weight is drawn."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+from gguf import GGMLQuantizationType as Q
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # NumPy order: the last axis is the input
+    type: Q
+    gain: float = 1.0  # 1 keeps unit activations at unit size
+
+    @property
+    def nbytes(self) -> int:
+        weights, size = gguf.GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // weights * size
+
+    @property
+    def std(self) -> float:
+        fan_in = 1 if self.name == "token_embd.weight" else self.shape[-1]  # look-ups sum nothing
+        return self.gain * math.pow(fan_in, -0.5)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    architecture: str
+    fields: dict[str, Any]
+    tensors: list[Tensor]

@@ -1,0 +1,65 @@
+"""Tiny models that between them cover the layouts, types and activations of real files."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as Q
+
+from benchmarks.standin import granite, qwen
+from benchmarks.standin.blocks import TYPES
+from benchmarks.standin.blueprint import Blueprint
+from benchmarks.standin.outliers import with_outliers
+from benchmarks.standin.writer import write_standin
+
+
+def unquantised(blueprint: Blueprint) -> Blueprint:
+    return replace(blueprint, tensors=[replace(t, type=Q.F32) for t in blueprint.tensors])
+
+
+def fused(blueprint: Blueprint) -> Blueprint:
+    """One `ffn_gate_up_exps` in place of each block's gate and up tensors."""
+    tensors = []
+    for t in blueprint.tensors:
+        if "ffn_gate_exps" in t.name:
+            experts, width, hidden = t.shape
+            name = t.name.replace("gate", "gate_up")
+            tensors.append(replace(t, name=name, shape=(experts, 2 * width, hidden)))
+        elif "ffn_up_exps" not in t.name:
+            tensors.append(t)
+    return replace(blueprint, tensors=tensors)
+
+
+def all_types(blueprint: Blueprint) -> Blueprint:
+    """Deals every type out to the experts, and again to the other matrices."""
+    experts, trunk = itertools.cycle(TYPES), itertools.cycle(reversed(TYPES))
+    tensors = []
+    for t in blueprint.tensors:
+        stays_float = len(t.shape) == 1 or "ffn_gate_inp" in t.name or "conv1d" in t.name
+        types = experts if "_exps" in t.name else trunk
+        tensors.append(t if stays_float else replace(t, type=next(types)))
+    return replace(blueprint, tensors=tensors)
+
+
+def tiny_qwen(mtp: bool = False) -> Blueprint:
+    return qwen.blueprint(qwen.SIZES["tiny"], mtp=mtp)
+
+
+VARIANTS = {
+    "default": lambda: tiny_qwen(mtp=True),
+    "no_mtp": tiny_qwen,
+    "fused": lambda: fused(tiny_qwen()),
+    "f32": lambda: unquantised(tiny_qwen()),
+    "all_types": lambda: all_types(tiny_qwen()),
+    "outliers": tiny_qwen,
+    "outliers_f32": lambda: unquantised(tiny_qwen()),
+    "granite": granite.blueprint,
+    "granite_f32": lambda: unquantised(granite.blueprint()),
+}
+
+
+def write_tiny(path: Path, variant: str = "default", seed: int = 0) -> Path:
+    edit = with_outliers if variant.startswith("outliers") else None
+    return write_standin(path, VARIANTS[variant](), seed, edit=edit)
