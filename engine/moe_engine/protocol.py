@@ -60,6 +60,18 @@ class Sampling(Record, frozen=True, kw_only=True):
     seed: int | None = None
 
 
+class Reasoning(Record, frozen=True, kw_only=True):
+    """How to tell a reply's reasoning, which has a budget and which no grammar applies to."""
+
+    open: bool  # the prompt ends inside it
+    start_token: int | None = None  # opens it, as the reply's first token
+    end_text: str
+    budget: int | None = None  # tokens
+    closing: list[int] = []  # forced once the budget is spent; they spell `end_text`
+    call_start_token: int | None = None  # models also call tools without ending their reasoning
+    call_end_token: int | None = None
+
+
 class Load(Message, frozen=True, kw_only=True):
     settings: EngineSettings
 
@@ -72,6 +84,8 @@ class Generate(Message, frozen=True, kw_only=True):
     stop_strings: list[str] = []
     ignore_eos: bool = False  # end tokens cannot be sampled
     forced: list[int] = []  # the reply begins with these, as if they had been sampled
+    grammar: str | None = None  # llguidance's Lark; the reply ends, as "eos", when it is complete
+    reasoning: Reasoning | None = None
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
     score_prompt: bool = False  # also report the log-probabilities of prompt[1:]
     snapshots: list[int] = []  # prefix lengths from which later requests are likely to resume

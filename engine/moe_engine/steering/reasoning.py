@@ -1,0 +1,48 @@
+"""Follows a reply into and out of its reasoning, and says when the budget is spent."""
+
+from __future__ import annotations
+
+from moe_engine.protocol import Reasoning
+
+
+class ReasoningTracker:
+    """With `call_ends`, a tool call that starts a line ends the reasoning, for a grammar to take
+    over. Otherwise the call only puts off the budget, so that it is not cut in two."""
+
+    def __init__(self, settings: Reasoning, call_ends: bool) -> None:
+        self.settings = settings
+        self.inside = settings.open
+        self._may_open = not settings.open
+        self._call_ends = call_ends
+        self._in_call = False
+        self._count = 0
+        self._tail = "\n"
+
+    @property
+    def opener(self) -> int | None:
+        """The token with which the model could open its reasoning now."""
+        return self.settings.start_token if self._may_open else None
+
+    @property
+    def spent(self) -> bool:
+        budget = self.settings.budget
+        return self.inside and not self._in_call and budget is not None and self._count >= budget
+
+    def accept(self, token: int, text: str) -> bool:
+        """Whether the token belongs to the reasoning or its tags."""
+        if not self.inside:
+            self.inside = token == self.opener
+            self._may_open &= text.isspace()
+            return self.inside
+        if token == self.settings.call_start_token and self._tail.endswith("\n"):
+            if self._call_ends:
+                self.inside = False
+                return False
+            self._in_call = True
+        elif token == self.settings.call_end_token:
+            self._in_call = False
+        self._count += 1
+        end, recent = self.settings.end_text, self._tail + text
+        self.inside = end not in recent
+        self._tail = recent[-len(end) :]
+        return True
