@@ -1,0 +1,191 @@
+"""A transformers model with a GGUF's weights, dequantised and put back in checkpoint order.
+
+It shares no code with the engine: the `gguf` package reads the file.
+"""
+
+import functools
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+
+@functools.cache
+def transformers_logits(path, tokens):
+    """float32 [len(tokens), vocab]; `tokens` is a tuple."""
+    return logits_of(load(path), tokens)
+
+
+def logits_of(model, tokens):
+    with torch.inference_mode():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def load(path):
+    file = _File(path)
+    kind, config, weights = {"qwen35moe": _qwen, "granitemoe": _granite}[file.architecture](file)
+    weights = {name: torch.from_numpy(np.array(w, np.float32)) for name, w in weights.items()}
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+class _File:
+    def __init__(self, path):
+        reader = gguf.GGUFReader(path)
+        self.fields = reader.fields
+        self.tensors = {t.name.removesuffix(".weight"): t for t in reader.tensors}
+        self.architecture = self.fields["general.architecture"].contents()
+
+    def key(self, name, default=None):
+        field = self.fields.get(f"{self.architecture}.{name}")
+        return field.contents() if field else default
+
+    def tensor(self, name):
+        return gguf.dequantize(self.tensors[name].data, self.tensors[name].tensor_type)
+
+    def gate_up(self, layer):
+        if f"blk.{layer}.ffn_gate_up_exps" in self.tensors:
+            return self.tensor(f"blk.{layer}.ffn_gate_up_exps")
+        return np.hstack([self.tensor(f"blk.{layer}.ffn_{part}_exps") for part in ("gate", "up")])
+
+    def common_config(self):
+        return {
+            "vocab_size": len(self.tensors["token_embd"].data),
+            "hidden_size": self.key("embedding_length"),
+            "num_hidden_layers": self.key("block_count") - self.key("nextn_predict_layers", 0),
+            "num_attention_heads": self.key("attention.head_count"),
+            "num_key_value_heads": self.key("attention.head_count_kv"),
+            "num_experts_per_tok": self.key("expert_used_count"),
+            "rms_norm_eps": self.key("attention.layer_norm_rms_epsilon"),
+        }
+
+
+def _qwen(file):
+    config = transformers.Qwen3_5MoeTextConfig(
+        **file.common_config(),
+        head_dim=file.key("attention.key_length"),
+        full_attention_interval=file.key("full_attention_interval"),
+        linear_conv_kernel_dim=file.key("ssm.conv_kernel"),
+        linear_key_head_dim=file.key("ssm.state_size"),
+        linear_value_head_dim=file.key("ssm.state_size"),
+        linear_num_key_heads=file.key("ssm.group_count"),
+        linear_num_value_heads=file.key("ssm.time_step_rank"),
+        num_experts=file.key("expert_count"),
+        moe_intermediate_size=file.key("expert_feed_forward_length"),
+        shared_expert_intermediate_size=file.key("expert_shared_feed_forward_length"),
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": file.key("rope.freq_base"),
+            "partial_rotary_factor": file.key("rope.dimension_count")
+            / file.key("attention.key_length"),
+            "mrope_section": file.key("rope.dimension_sections")[:3],
+            "mrope_interleaved": True,
+        },
+    )
+    weights = {
+        "model.embed_tokens.weight": file.tensor("token_embd"),
+        "model.norm.weight": file.tensor("output_norm") - 1,  # applied as 1 + w, like most norms
+        "lm_head.weight": file.tensor("output"),
+    }
+    for layer, kind in enumerate(config.layer_types):
+
+        def tensor(name, layer=layer):
+            return file.tensor(f"blk.{layer}.{name}")
+
+        block = {
+            "input_layernorm.weight": tensor("attn_norm") - 1,
+            "post_attention_layernorm.weight": tensor("post_attention_norm") - 1,
+            "mlp.gate.weight": tensor("ffn_gate_inp"),
+            "mlp.experts.gate_up_proj": file.gate_up(layer),
+            "mlp.experts.down_proj": tensor("ffn_down_exps"),
+            "mlp.shared_expert_gate.weight": tensor("ffn_gate_inp_shexp")[None],
+        }
+        for part in ("gate", "up", "down"):
+            block[f"mlp.shared_expert.{part}_proj.weight"] = tensor(f"ffn_{part}_shexp")
+        block |= (
+            _gated_attention(tensor) if kind == "full_attention" else _delta_net(tensor, config)
+        )
+        weights |= {f"model.layers.{layer}.{name}": w for name, w in block.items()}
+    return transformers.Qwen3_5MoeForCausalLM, config, weights
+
+
+def _gated_attention(tensor):
+    return {
+        "self_attn.q_proj.weight": tensor("attn_q"),
+        "self_attn.k_proj.weight": tensor("attn_k"),
+        "self_attn.v_proj.weight": tensor("attn_v"),
+        "self_attn.o_proj.weight": tensor("attn_output"),
+        "self_attn.q_norm.weight": tensor("attn_q_norm") - 1,
+        "self_attn.k_norm.weight": tensor("attn_k_norm") - 1,
+    }
+
+
+def _delta_net(tensor, config):
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    qk_rows = 2 * key_heads * config.linear_key_head_dim
+
+    def regroup(rows):
+        """GGUF cycles through the key heads; the checkpoint groups value heads by theirs."""
+        return (
+            rows.reshape(value_heads // key_heads, key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
+        )
+
+    def regroup_values(rows):
+        return np.vstack([rows[:qk_rows], regroup(rows[qk_rows:])])
+
+    return {
+        "linear_attn.in_proj_qkv.weight": regroup_values(tensor("attn_qkv")),
+        "linear_attn.conv1d.weight": regroup_values(tensor("ssm_conv1d"))[:, None],
+        "linear_attn.in_proj_z.weight": regroup(tensor("attn_gate")),
+        "linear_attn.in_proj_a.weight": regroup(tensor("ssm_alpha")),
+        "linear_attn.in_proj_b.weight": regroup(tensor("ssm_beta")),
+        "linear_attn.A_log": regroup(np.log(-tensor("ssm_a"))),
+        "linear_attn.dt_bias": regroup(tensor("ssm_dt.bias")),
+        "linear_attn.norm.weight": tensor("ssm_norm"),
+        "linear_attn.out_proj.weight": regroup(tensor("ssm_out").T).T,
+    }
+
+
+def _granite(file):
+    config = transformers.GraniteMoeConfig(
+        **file.common_config(),
+        intermediate_size=file.key("feed_forward_length"),
+        num_local_experts=file.key("expert_count"),
+        attention_multiplier=file.key("attention.scale"),
+        embedding_multiplier=file.key("embedding_scale"),
+        residual_multiplier=file.key("residual_scale"),
+        logits_scaling=file.key("logit_scale"),
+        rope_parameters={"rope_type": "default", "rope_theta": file.key("rope.freq_base")},
+        tie_word_embeddings=True,
+    )
+    half = file.key("rope.dimension_count") // 2
+
+    def pair_halves(rows):
+        return rows.reshape(-1, half, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+    weights = {
+        "model.embed_tokens.weight": file.tensor("token_embd"),
+        "model.norm.weight": file.tensor("output_norm"),
+    }
+    for layer in range(config.num_hidden_layers):
+
+        def tensor(name, layer=layer):
+            return file.tensor(f"blk.{layer}.{name}")
+
+        block = {
+            "input_layernorm.weight": tensor("attn_norm"),
+            "self_attn.q_proj.weight": pair_halves(tensor("attn_q")),
+            "self_attn.k_proj.weight": pair_halves(tensor("attn_k")),
+            "self_attn.v_proj.weight": tensor("attn_v"),
+            "self_attn.o_proj.weight": tensor("attn_output"),
+            "post_attention_layernorm.weight": tensor("ffn_norm"),
+            "block_sparse_moe.router.layer.weight": tensor("ffn_gate_inp"),
+            "block_sparse_moe.input_linear.weight": file.gate_up(layer),
+            "block_sparse_moe.output_linear.weight": tensor("ffn_down_exps"),
+        }
+        weights |= {f"model.layers.{layer}.{name}": w for name, w in block.items()}
+    return transformers.GraniteMoeForCausalLM, config, weights
