@@ -1,0 +1,3 @@
+from moe_gateway.cli import main
+
+main()

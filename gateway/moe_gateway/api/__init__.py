@@ -1,0 +1,1 @@
+"""The HTTP routes: each API translates to a `Conversation` and renders the event stream."""

@@ -1,0 +1,102 @@
+"""Decides who may ask: the Host and Origin headers, the API key, and the number of requests."""
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from moe_gateway.api.errors import ApiError
+from moe_gateway.config.settings import ServerSection
+
+_OPEN_PATHS = ("/health",)
+
+
+def guarded(app: ASGIApp, server: ServerSection) -> ASGIApp:
+    """A browser's preflight has no key, so CORS is answered between the two guards."""
+    origins = [origin.lower().rstrip("/") for origin in server.allowed_origins]
+    inner = CORSMiddleware(
+        _Admission(app, server), allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+    )
+    return _SiteGuard(inner, server, origins)
+
+
+class _SiteGuard:
+    """Stops web pages: directly by their Origin, and through DNS rebinding by their Host."""
+
+    def __init__(self, app: ASGIApp, server: ServerSection, origins: list[str]) -> None:
+        self._app, self._origins = app, origins
+        machine = socket.gethostname()
+        own = ("localhost", "0.0.0.0", server.host, machine, f"{machine}.local")
+        self._hosts = {_host_name(host) for host in (*own, *server.allowed_hosts)} - {""}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        app = self._app
+        if not self._is_ours(_host_name(host), scope["server"][0]):
+            why = f"the Host {host[:100]!r} is not allowed; add it to server.allowed_hosts"
+            app = ApiError(403, why).response(scope["path"])
+        elif origin is not None and not self._may_call(origin.lower(), host.lower()):
+            why = f"the Origin {origin[:100]!r} is not allowed; add it to server.allowed_origins"
+            app = ApiError(403, why).response(scope["path"])
+        await app(scope, receive, send)
+
+    def _is_ours(self, name: str, local_address: str) -> bool:
+        if name in self._hosts or "*" in self._hosts or name == local_address:
+            return True
+        try:
+            return ipaddress.ip_address(name).is_loopback
+        except ValueError:
+            return False
+
+    def _may_call(self, origin: str, host: str) -> bool:
+        return "*" in self._origins or origin in (
+            *self._origins,
+            f"http://{host}",
+            f"https://{host}",
+        )
+
+
+class _Admission:
+    def __init__(self, app: ASGIApp, server: ServerSection) -> None:
+        self._app, self._limit = app, server.max_requests
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in server.api_key]
+        self._in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, counted = self._app, scope["method"] == "POST"
+        if self._digests and scope["path"] not in _OPEN_PATHS and not self._has_key(scope):
+            why = "the API key is missing or wrong; send it as a Bearer token or in x-api-key"
+            app, counted = ApiError(401, why, "invalid_api_key").response(scope["path"]), False
+        elif counted and self._in_flight >= self._limit:
+            why = f"the queue is full, at {self._limit} requests (server.max_requests); try again"
+            app, counted = ApiError(429, why, "rate_limit_exceeded").response(scope["path"]), False
+        self._in_flight += counted
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._in_flight -= counted
+
+    def _has_key(self, scope: Scope) -> bool:
+        """Compares digests, so that the time taken shows neither a key's length nor its start."""
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
+        return sum(hmac.compare_digest(a, b) for a in digests for b in self._digests) > 0
+
+
+def _host_name(host: str) -> str:
+    """Without its port, brackets or final dot. Empty if it is no host at all."""
+    if host.count(":") > 1 and "[" not in host and "/" not in host:
+        return host.lower()
+    try:
+        parts = urlsplit(host if "://" in host else f"//{host}")
+    except ValueError:
+        return ""
+    return "" if "@" in host else (parts.hostname or "").rstrip(".")

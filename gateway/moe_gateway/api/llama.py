@@ -1,0 +1,150 @@
+"""llama-server's own routes: /completion, /tokenize, /detokenize and /props."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from moe_engine.protocol import Progress
+from moe_gateway.api.bodies import Fields
+from moe_gateway.api.completions import RawPrompt, single_prompt
+from moe_gateway.api.errors import Json, invalid
+from moe_gateway.api.exchange import Reply, Writer
+from moe_gateway.api.logprobs import token_entry
+from moe_gateway.api.sampling_fields import Count, SamplingFields, TopLogprobs
+from moe_gateway.generation import Done, Event, Sampled
+from moe_gateway.planning import Planner
+from moe_gateway.replies import Content, Demands, check_schema, guide
+from moe_gateway.served_model import ServedModel
+
+
+class NativeRequest(SamplingFields, kw_only=True):
+    prompt: RawPrompt
+    n_predict: Count | None = None
+    n_probs: TopLogprobs = 0
+    return_tokens: bool = False
+    return_progress: bool = False
+    json_schema: Any = None
+    grammar: str = ""
+
+
+class TokenizeRequest(Fields, kw_only=True):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Fields, kw_only=True):
+    tokens: list[int]
+
+
+def complete(planner: Planner, request: NativeRequest) -> Reply:
+    if request.grammar:
+        raise invalid("grammar", "GBNF is not supported; use json_schema")
+    model = planner.model
+    controls = request.controls(request.n_predict, request.n_probs or None)
+    plan = planner.completion(single_prompt(request.prompt), controls)
+    if request.json_schema is not None:
+        check_schema(request.json_schema, "json_schema")
+        demands = Demands(response_schema=request.json_schema)
+        grammar = guide(model.renderer.reply_format, model.tokenizer, demands, False).grammar
+        plan = replace(plan, request=msgspec.structs.replace(plan.request, grammar=grammar))
+    return Reply(plan, NativeWriter(model, request, len(plan.request.prompt)), request.stream)
+
+
+def tokenize(planner: Planner, request: TokenizeRequest) -> Json:
+    tokenizer = planner.model.tokenizer
+    vocabulary = tokenizer.vocabulary
+    tokens = tokenizer.encode(request.content, special=request.parse_special)
+    if request.add_special and vocabulary.add_bos and vocabulary.bos is not None:
+        tokens.insert(0, vocabulary.bos)
+    if not request.with_pieces:
+        return {"tokens": tokens}
+    return {"tokens": [{"id": t, "piece": _text_or_bytes(vocabulary.piece(t))} for t in tokens]}
+
+
+def detokenize(planner: Planner, request: DetokenizeRequest) -> Json:
+    planner.check_tokens(request.tokens, "tokens")
+    return {"content": planner.model.tokenizer.decode(request.tokens)}
+
+
+def props(planner: Planner) -> Json:
+    model = planner.model
+    bos, eos = model.tokenizer.vocabulary.bos, model.tokenizer.vocabulary.eos
+    params = msgspec.structs.asdict(model.sampling) | {"seed": -1, "logit_bias": []}
+    return {
+        "default_generation_settings": {"n_ctx": planner.context, "params": params},
+        "total_slots": 1,
+        "model_alias": model.name,
+        "model_path": model.shown_path,
+        "chat_template": model.renderer.template.source,
+        "bos_token": model.tokenizer.decode([] if bos is None else [bos]),
+        "eos_token": model.tokenizer.decode([] if eos is None else [eos]),
+        "modalities": {"vision": False, "audio": False},
+    }
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+class NativeWriter(Writer):
+    def __init__(self, model: ServedModel, request: NativeRequest, prompt_tokens: int) -> None:
+        self._model, self._prompt_tokens = model, prompt_tokens
+        self._return_tokens, self._return_progress = request.return_tokens, request.return_progress
+        self._text: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[Json] = []
+
+    def heartbeat(self) -> Iterator[Json]:
+        yield _frame()
+
+    def feed(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Progress() if self._return_progress:
+                counts = {"cache": event.cached_tokens, "processed": event.done_tokens}
+                yield _frame(prompt_progress={"total": self._prompt_tokens, **counts})
+            case Sampled():
+                self._text.append(event.text)
+                self._tokens.append(event.token)
+                frame = _frame(content=event.text, tokens=[event.token])
+                if event.logprobs:
+                    vocabulary = self._model.tokenizer.vocabulary
+                    self._logprobs.append(token_entry(vocabulary, event.token, event.logprobs))
+                    frame["completion_probabilities"] = self._logprobs[-1:]
+                yield frame
+            case Content():
+                self._text.append(event.text)
+                yield _frame(content=event.text)
+            case Done():
+                yield self._last_frame(event)
+
+    def body(self, done: Done) -> Json:
+        body = self._last_frame(done) | {"content": "".join(self._text)}
+        if self._return_tokens:
+            body["tokens"] = self._tokens
+        if self._logprobs:
+            body["completion_probabilities"] = self._logprobs
+        return body
+
+    def _last_frame(self, done: Done) -> Json:
+        return _frame(
+            stop=True,
+            stop_type="limit" if done.reason == "length" else "word" if done.stop_string else "eos",
+            stopping_word=done.stop_string or "",
+            model=self._model.name,
+            truncated=False,
+            tokens_predicted=done.output_tokens,
+            tokens_evaluated=done.prompt_tokens,
+            tokens_cached=done.cached_tokens,
+            timings=done.timings(),
+        )
+
+
+def _frame(**fields: object) -> Json:
+    return {"index": 0, "content": "", "tokens": [], "stop": False, **fields}

@@ -1,0 +1,57 @@
+"""The envelope that OpenAI's chat and text completions share."""
+
+import time
+from collections.abc import Iterator
+
+from moe_gateway.api.bodies import Fields
+from moe_gateway.api.errors import Json
+from moe_gateway.api.exchange import Writer, new_id
+from moe_gateway.generation import Done
+from moe_gateway.served_model import ServedModel
+
+
+class StreamOptions(Fields, kw_only=True):
+    include_usage: bool | None = None
+
+
+class ChoiceWriter(Writer):
+    trailer = b"data: [DONE]\n\n"
+    id_prefix: str
+    chunk_object: str
+    body_object: str
+
+    def __init__(self, model: ServedModel, options: StreamOptions) -> None:
+        self.vocabulary = model.tokenizer.vocabulary
+        self._include_usage = options.include_usage
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    def chunk(self, choice: Json) -> Json:
+        choices = [{"index": 0, "finish_reason": None, **choice}]
+        return {**self._head, "object": self.chunk_object, "choices": choices}
+
+    def last_chunks(self, choice: Json, done: Done) -> Iterator[Json]:
+        """A chunk without choices breaks simple clients, so only those that ask get one."""
+        last = self.chunk({**choice, "finish_reason": done.reason})
+        if self._include_usage:
+            yield last
+            last = {**last, "choices": []}
+        yield last | _accounts(done)
+
+    def whole(self, choice: Json, done: Done) -> Json:
+        body = self.chunk({**choice, "finish_reason": done.reason})
+        return body | {"object": self.body_object} | _accounts(done)
+
+
+def _accounts(done: Done) -> Json:
+    usage = {
+        "prompt_tokens": done.prompt_tokens,
+        "completion_tokens": done.output_tokens,
+        "total_tokens": done.prompt_tokens + done.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+    }
+    return {"usage": usage, "timings": done.timings()}

@@ -1,0 +1,19 @@
+"""OpenAI's Responses, without stored state."""
+
+from moe_gateway.api.exchange import Reply
+from moe_gateway.api.responses.request import ResponsesRequest
+from moe_gateway.api.responses.tools import Toolbox
+from moe_gateway.api.responses.writer import ResponsesWriter
+from moe_gateway.planning import Planner
+
+
+def create(planner: Planner, request: ResponsesRequest) -> Reply:
+    toolbox = Toolbox()
+    plan = planner.chat(request.conversation(toolbox), request.controls(request.max_output_tokens))
+    echoed = request.echoed() | {
+        "model": planner.model.name,
+        "temperature": plan.request.sampling.temperature,
+        "top_p": plan.request.sampling.top_p,
+    }
+    summarise = request.reasoning.summary not in (None, "none")
+    return Reply(plan, ResponsesWriter(echoed, toolbox, summarise), request.stream)

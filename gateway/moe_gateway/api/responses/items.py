@@ -1,0 +1,179 @@
+"""The output items of a response. Each knows the events between its `added` and its `done`."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import msgspec
+
+from moe_gateway.api.errors import Json
+from moe_gateway.api.exchange import new_id
+from moe_gateway.api.responses.tools import Origin
+from moe_gateway.json_input import parse_json
+
+_INPUT_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# Whole characters of a JSON string; half of an escaped surrogate pair waits for the other.
+_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\[^u]|\\u(?!d[89ab])[0-9a-f]{4}|\\ud[89ab]..\\u[0-9a-f]{4})*+', re.IGNORECASE
+)
+
+
+class Item(ABC):
+    """Frames lack `response.` in their type, and the fields that locate the item."""
+
+    def __init__(self, prefix: str) -> None:
+        self.id = new_id(prefix)
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @abstractmethod
+    def fields(self, finished: bool) -> Json: ...
+
+    def opening(self) -> Iterator[Json]:
+        yield from ()
+
+    def write(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        yield from ()
+
+    def closing(self) -> Iterator[Json]:
+        yield from ()
+
+
+class MessageItem(Item):
+    def __init__(self) -> None:
+        super().__init__("msg_")
+
+    def fields(self, finished: bool) -> Json:
+        return {"type": "message", "role": "assistant", "content": [self._part()] * finished}
+
+    def opening(self) -> Iterator[Json]:
+        yield {"type": "content_part.added", "content_index": 0, "part": self._part()}
+
+    def write(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        yield {"type": "output_text.delta", "content_index": 0, "delta": text, "logprobs": []}
+
+    def closing(self) -> Iterator[Json]:
+        yield {"type": "output_text.done", "content_index": 0, "text": self.text, "logprobs": []}
+        yield {"type": "content_part.done", "content_index": 0, "part": self._part()}
+
+    def _part(self) -> Json:
+        return {"type": "output_text", "text": self.text, "annotations": []}
+
+
+class ReasoningItem(Item):
+    """A client that asks for a summary shows only that, so it gets the reasoning there as well."""
+
+    def __init__(self, summarise: bool) -> None:
+        super().__init__("rs_")
+        self._summarise = summarise
+
+    def fields(self, finished: bool) -> Json:
+        return {
+            "type": "reasoning",
+            "summary": [self._part("summary_text")] * (finished and self._summarise),
+            "content": [self._part("reasoning_text")] * finished,
+        }
+
+    def opening(self) -> Iterator[Json]:
+        return self._parts("added")
+
+    def write(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        return self._texts("delta", delta=text)
+
+    def closing(self) -> Iterator[Json]:
+        yield from self._texts("done", text=self.text)
+        yield from self._parts("done")
+
+    def _part(self, kind: str) -> Json:
+        return {"type": kind, "text": self.text}
+
+    def _parts(self, stage: str) -> Iterator[Json]:
+        part = self._part("reasoning_text")
+        yield {"type": f"content_part.{stage}", "content_index": 0, "part": part}
+        if self._summarise:
+            part = self._part("summary_text")
+            yield {"type": f"reasoning_summary_part.{stage}", "summary_index": 0, "part": part}
+
+    def _texts(self, stage: str, **fields: str) -> Iterator[Json]:
+        yield {"type": f"reasoning_text.{stage}", "content_index": 0, **fields}
+        if self._summarise:
+            yield {"type": f"reasoning_summary_text.{stage}", "summary_index": 0, **fields}
+
+
+class CallItem(Item):
+    def __init__(self, prefix: str, origin: Origin) -> None:
+        super().__init__(prefix)
+        self._call = {"call_id": new_id("call_"), "name": origin.name}
+        if origin.namespace:
+            self._call["namespace"] = origin.namespace
+
+
+class FunctionCallItem(CallItem):
+    def fields(self, finished: bool) -> Json:
+        return {"type": "function_call", **self._call, "arguments": self.text}
+
+    def write(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        yield {"type": "function_call_arguments.delta", "delta": text}
+
+    def closing(self) -> Iterator[Json]:
+        name = self._call["name"]
+        yield {"type": "function_call_arguments.done", "name": name, "arguments": self.text}
+
+
+class CustomCallItem(CallItem):
+    """The model writes {"input": "..."}; the client gets that string's content."""
+
+    _unread = ""
+    _inside = False
+
+    def fields(self, finished: bool) -> Json:
+        return {
+            "type": "custom_tool_call",
+            **self._call,
+            "input": self._input() if finished else "",
+        }
+
+    def write(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        self._unread += text
+        if not self._inside and (opening := _INPUT_OPENING.match(self._unread)):
+            self._inside, self._unread = True, self._unread[opening.end() :]
+        whole = _CHARACTERS.match(self._unread) if self._inside else None
+        if whole and whole[0]:
+            self._unread = self._unread[whole.end() :]
+            yield {"type": "custom_tool_call_input.delta", "delta": parse_json(f'"{whole[0]}"')}
+
+    def closing(self) -> Iterator[Json]:
+        yield {"type": "custom_tool_call_input.done", "input": self._input()}
+
+    def _input(self) -> str:
+        """Where the model named its one argument otherwise, that is still the input."""
+        arguments = json.loads(self.text)
+        value = arguments.get("input", next(iter(arguments.values()), ""))
+        return parse_json(json.dumps(value)) if isinstance(value, str) else self.text
+
+
+class SearchCallItem(CallItem):
+    def fields(self, finished: bool) -> Json:
+        return {
+            "type": "tool_search_call",
+            "call_id": self._call["call_id"],
+            "execution": "client",
+            "arguments": msgspec.Raw(self.text) if finished else {},
+        }
+
+
+def call_item(origin: Origin) -> CallItem:
+    if origin.kind == "custom":
+        return CustomCallItem("ctc_", origin)
+    if origin.kind == "tool_search":
+        return SearchCallItem("tsc_", origin)
+    return FunctionCallItem("fc_", origin)

@@ -1,0 +1,104 @@
+"""A reply as Responses events, and as one response."""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+
+from moe_gateway.api.errors import ApiError, Json
+from moe_gateway.api.exchange import Writer, new_id
+from moe_gateway.api.responses.items import Item, MessageItem, ReasoningItem, call_item
+from moe_gateway.api.responses.tools import Toolbox
+from moe_gateway.generation import CallBroken, Done, Event
+from moe_gateway.replies import CallArguments, CallEnd, CallStart, Content, Reasoning
+
+
+class ResponsesWriter(Writer):
+    named_events = True
+
+    def __init__(self, echoed: Json, toolbox: Toolbox, summarise: bool) -> None:
+        self._toolbox, self._summarise = toolbox, summarise
+        self._head = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **echoed,
+        }
+        self._numbers = itertools.count()
+        self._finished: list[Json] = []
+        self._item: Item | None = None  # the open one
+        self._index = -1
+
+    def start(self) -> Iterator[Json]:
+        yield self._frame("created", response=self._response("in_progress"))
+        yield from self.heartbeat()
+
+    def heartbeat(self) -> Iterator[Json]:
+        yield self._frame("in_progress", response=self._response("in_progress"))
+
+    def feed(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Reasoning() if not isinstance(self._item, ReasoningItem):
+                yield from self._open(ReasoningItem(self._summarise))
+            case Content() if not isinstance(self._item, MessageItem):
+                yield from self._open(MessageItem())
+            case CallStart():
+                yield from self._open(call_item(self._toolbox.origin(event.name)))
+            case CallEnd():
+                yield from self._close("completed")
+            case CallBroken():
+                self._item = None  # clients run a call when its `done` arrives, so it gets none
+            case Done():
+                yield from self._close(_status(event))
+                yield self._frame(_status(event), response=self.body(event))
+        if self._item and isinstance(event, Reasoning | Content | CallArguments):
+            yield from self._locate(self._item, self._item.write(event.text))
+
+    def fail(self, error: ApiError) -> Iterator[Json]:
+        cause = {"code": "server_error", "message": error.message}
+        yield self._frame("failed", response=self._response("failed") | {"error": cause})
+
+    def body(self, done: Done) -> Json:
+        response = self._response(_status(done))
+        if done.reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        response["usage"] = {
+            "input_tokens": done.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": done.cached_tokens},
+            "output_tokens": done.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+            "total_tokens": done.prompt_tokens + done.output_tokens,
+        }
+        return response
+
+    def _response(self, status: str) -> Json:
+        return {**self._head, "status": status, "output": list(self._finished)}
+
+    def _open(self, item: Item) -> Iterator[Json]:
+        yield from self._close("completed")
+        self._item = item
+        self._index += 1
+        fields = {"id": item.id, "status": "in_progress", **item.fields(finished=False)}
+        yield self._frame("output_item.added", output_index=self._index, item=fields)
+        yield from self._locate(item, item.opening())
+
+    def _close(self, status: str) -> Iterator[Json]:
+        item, self._item = self._item, None
+        if item:
+            yield from self._locate(item, item.closing())
+            self._finished.append({"id": item.id, "status": status, **item.fields(finished=True)})
+            yield self._frame("output_item.done", output_index=self._index, item=self._finished[-1])
+
+    def _locate(self, item: Item, frames: Iterable[Json]) -> Iterator[Json]:
+        for frame in frames:
+            yield self._frame(frame.pop("type"), item_id=item.id, output_index=self._index, **frame)
+
+    def _frame(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _status(done: Done) -> str:
+    return "incomplete" if done.reason == "length" else "completed"

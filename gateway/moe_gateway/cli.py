@@ -1,0 +1,73 @@
+"""`moe-gateway`: reads the settings, then serves."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from moe_engine.errors import UserError
+from moe_gateway.config.sources import Assignment, load_settings, parse_assignment
+from moe_gateway.terminal import OneLineFormatter, printable
+from moe_gateway.worker_process import ENGINE_COMMAND
+
+__all__ = ["main"]
+
+_FLAGS = {
+    "--model": ("model.path", "PATH|NAME", "a GGUF file (default: download a starter model)"),
+    "--host": ("server.host", "HOST", "the address to listen on (default: 127.0.0.1)"),
+    "--port": ("server.port", "PORT", "the port to listen on (default: 8090)"),
+    "--device": ("engine.device", "auto|cpu|cuda", "where to compute (default: auto)"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"moe-gateway: {printable(message)}; see moe-gateway --help\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="moe-gateway",
+        description="Serves a mixture-of-experts model through the OpenAI and Anthropic APIs.",
+        epilog="Flags override MOE_<SECTION>_<KEY> variables, which override the config file.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="default: ~/.config/moe-gateway/config.toml"
+    )
+    for flag, (key, metavar, description) in _FLAGS.items():
+        parser.add_argument(flag, dest=key, metavar=metavar, help=description)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="any setting, as in limits.ram=8GiB; may be repeated",
+    )
+    return parser
+
+
+def main(worker_command: Sequence[str] = ENGINE_COMMAND) -> None:
+    arguments = vars(_parser().parse_args())
+    handler = logging.StreamHandler()
+    handler.setFormatter(OneLineFormatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("moe_gateway").setLevel(logging.INFO)
+    try:
+        flags = [parse_assignment(text) for text in arguments["set"]]
+        for flag, (key, _, _) in _FLAGS.items():
+            if arguments[key] == "":
+                raise UserError(f"{flag} is empty; give it a value or leave it out")
+            if arguments[key] is not None:
+                flags.append(Assignment(key, arguments[key], flag))
+        settings = load_settings(arguments["config"], flags)
+
+        from moe_gateway.launch import launch  # slow to import, so bad settings fail before it
+
+        launch(settings, worker_command)
+    except UserError as error:
+        sys.exit(f"moe-gateway: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

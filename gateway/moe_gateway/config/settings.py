@@ -1,0 +1,143 @@
+"""Every setting, with its type and default. None stands for `auto`."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from moe_engine.protocol import Device, EngineSettings, KvType
+from moe_gateway.config import folders
+from moe_gateway.config.sizes import parse_size
+from moe_gateway.json_input import parse_json
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _auto(value: Any) -> Any:
+    return None if _word(value) in ("auto", "") else value
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a size such as 8GiB")
+    size = parse_size(value) if isinstance(value, str) else value
+    if str(value).strip().replace(".", "").isdigit() and 0 < float(value) < 1 << 16:
+        raise ValueError(f"add a unit, as in {value}GiB or {value}MiB")
+    return size
+
+
+def _rate(value: Any) -> Any:
+    return _size(_word(value).removesuffix("/s") if isinstance(value, str) else value)
+
+
+def _words(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith('["') or value.strip() == "[]":
+        return parse_json(value)
+    return [word.strip() for word in value.split(",") if word.strip()]
+
+
+def _table(value: Any) -> Any:
+    return parse_json(value) if isinstance(value, str) else value
+
+
+def _switch(value: Any) -> Any:
+    return {"true": "on", "false": "off"}.get(str(value).lower(), _word(value))
+
+
+Auto = BeforeValidator(_auto)
+Word = BeforeValidator(_word)
+Size = Annotated[int, Field(ge=0, lt=1 << 60), BeforeValidator(_size)]
+Rate = Annotated[int, Field(gt=0, lt=1 << 60), BeforeValidator(_rate)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_words)]
+FileName = Annotated[str, AfterValidator(os.path.expanduser)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False
+    )
+
+
+class ServerSection(Section):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8090
+    api_key: Annotated[Words, Field(repr=False)] = ()
+    allowed_hosts: Words = ()
+    allowed_origins: Words = ()
+    max_body: Annotated[Size, Field(gt=0)] = 32 << 20
+    max_requests: Annotated[int, Field(ge=1)] = 64
+
+
+class ModelSection(Section):
+    path: FileName = ""
+    alias: str = ""
+    context: Annotated[int, Field(ge=16, le=1 << 24)] = 65_536
+    kv_type: Annotated[KvType, Word] = "q8_0"
+    chat_template: FileName = ""
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_table)] = {}
+
+
+class LimitsSection(Section):
+    ram: Annotated[Size | None, Auto] = None
+    vram: Annotated[Size | None, Auto] = None
+
+
+class CacheSection(Section):
+    experts_ram: Annotated[Size | None, Auto] = None
+    experts_vram: Annotated[Size | None, Auto] = None
+
+
+class EngineSection(Section):
+    device: Annotated[Device, Word] = "auto"
+    threads: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, Auto] = None
+    upload_share: Annotated[Share | None, Auto] = None
+    bus_limit: Annotated[Rate | None, Auto] = None
+
+
+class ReasoningSection(Section):
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    budget: Annotated[int, Field(ge=-1, le=1 << 24)] = -1
+    preserve: bool = True
+
+
+class SamplingSection(Section):
+    temperature: Annotated[Annotated[float, Field(ge=0, le=100)] | None, Auto] = None
+    top_k: Annotated[Annotated[int, Field(ge=0, le=1 << 24)] | None, Auto] = None
+    top_p: Annotated[Share | None, Auto] = None
+    min_p: Annotated[Share | None, Auto] = None
+    presence_penalty: Annotated[Annotated[float, Field(ge=-2, le=2)] | None, Auto] = None
+
+
+class Settings(Section):
+    server: ServerSection = ServerSection()
+    model: ModelSection = ModelSection()
+    limits: LimitsSection = LimitsSection()
+    cache: CacheSection = CacheSection()
+    engine: EngineSection = EngineSection()
+    reasoning: ReasoningSection = ReasoningSection()
+    sampling: SamplingSection = SamplingSection()
+
+    def for_engine(self, model_path: str, gateway_ram: int) -> EngineSettings:
+        return EngineSettings(
+            model_path=model_path,
+            cache_dir=str(folders.cache_dir()),
+            device=self.engine.device,
+            ram_limit=self.limits.ram,
+            vram_limit=self.limits.vram,
+            gateway_ram=gateway_ram,
+            experts_ram=self.cache.experts_ram,
+            experts_vram=self.cache.experts_vram,
+            context=self.model.context,
+            kv_type=self.model.kv_type,
+            threads=self.engine.threads,
+            upload_share=self.engine.upload_share,
+            bus_limit=self.engine.bus_limit,
+        )
+
+
+KEYS = tuple(f"{name}.{key}" for name, section in Settings() for key in type(section).model_fields)

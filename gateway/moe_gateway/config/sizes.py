@@ -1,0 +1,24 @@
+"""Sizes as people write them."""
+
+import re
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b)?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """`G`, `Gi` and `GiB` are powers of 1,024, as in systemd; `GB` is a power of 1,000."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError("write a size such as 8GiB, 512M or 1.5 GB")
+    number, prefix, suffix = match.groups()
+    if not prefix:
+        return int(float(number))
+    base = 1000 if suffix.lower() == "b" else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def format_size(size: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.4g} {unit}"
+    return f"{size} bytes"

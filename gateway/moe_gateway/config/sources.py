@@ -1,0 +1,105 @@
+"""Layers the config file, the environment and the command line into one `Settings`."""
+
+import difflib
+import logging
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from moe_engine.errors import UserError
+from moe_gateway.config import folders
+from moe_gateway.config.settings import KEYS, Settings
+from moe_gateway.config.text_file import read_text_file
+
+log = logging.getLogger(__name__)
+
+_FILE_KEYS = ("model.path", "model.chat_template")
+_VARIABLES = {"MOE_" + key.replace(".", "_").upper(): key for key in KEYS}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    key: str
+    value: Any
+    source: str  # for messages: a file, a variable or a flag
+
+
+def parse_assignment(text: str) -> Assignment:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"--set {key!r} has no value; write KEY=VALUE, as in limits.ram=8GiB")
+    return Assignment(key.strip(), value, "--set")
+
+
+def load_settings(
+    file: Path | None = None,
+    flags: Iterable[Assignment] = (),
+    environment: Mapping[str, str] = os.environ,
+) -> Settings:
+    """`file` must exist if it is given; the default one need not."""
+    path = Path(os.path.expanduser(file)) if file else folders.config_file()
+    from_file = _from_file(path) if file or os.path.exists(path) else ()
+    chosen = {a.key: a for a in (*from_file, *_from_environment(environment), *flags)}
+    sections: dict[str, dict[str, Any]] = {}
+    for assignment in chosen.values():
+        if assignment.key not in KEYS:
+            raise UserError(
+                f"{assignment.source}: there is no setting {assignment.key!r}; "
+                + _nearest(assignment.key)
+            )
+        section, name = assignment.key.split(".")
+        sections.setdefault(section, {})[name] = assignment.value
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        bad = chosen[".".join(map(str, fault["loc"][:2]))]
+        shown = "that value" if bad.key == "server.api_key" else repr(bad.value)
+        why = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise UserError(f"{bad.source}: {bad.key} cannot be {shown}; {why}") from None
+
+
+def _from_file(path: Path) -> Iterator[Assignment]:
+    try:
+        document = tomllib.loads(read_text_file(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f'{path} is not valid TOML: {error}; lines look like [limits] and ram = "8GiB"'
+        ) from None
+    for section, table in document.items():
+        if not isinstance(table, dict):
+            yield Assignment(section, table, str(path))
+            continue
+        for name, value in table.items():
+            key = f"{section}.{name}"
+            if key in _FILE_KEYS and isinstance(value, str) and value.strip():
+                value = _beside(path, value.strip())
+            yield Assignment(key, value, str(path))
+
+
+def _beside(config: Path, name: str) -> str:
+    """Relative paths start at the config's folder. A bare name that is not there stays a name."""
+    path = config.parent / os.path.expanduser(name)
+    return str(path) if "/" in name or os.path.exists(path) else name
+
+
+def _from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:
+    for variable, value in environment.items():
+        if variable in _VARIABLES and value.strip():
+            yield Assignment(_VARIABLES[variable], value, variable)
+        elif variable.startswith("MOE_") and variable not in _VARIABLES:
+            # Other programs use this prefix too, so a near miss is only a warning.
+            for near in difflib.get_close_matches(variable, _VARIABLES, 1, cutoff=0.85):
+                log.warning("%r is no setting and is ignored; did you mean %s?", variable, near)
+
+
+def _nearest(key: str) -> str:
+    key = key.lower()
+    same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
+    near = same_name or difflib.get_close_matches(key, KEYS, 1, cutoff=0.45)
+    return f"did you mean {near[0]}?" if near else "docs/configuration.md lists them all"

@@ -1,0 +1,62 @@
+"""The one form that every chat API translates its requests into."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # of the call that a tool message answers
+    media: tuple[str, ...] = ()  # kinds, such as "image", that `text` holds placeholders for
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool = False
+    deferred: bool = False  # callable, but described by a tool result instead of the tool list
+
+    def definition(self) -> dict[str, Any]:
+        """The shape that chat templates expect."""
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.parameters,
+        }
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """None leaves the choice to the settings. A negative budget is unlimited."""
+
+    enabled: bool | None = None
+    budget: int | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[ToolSpec] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the one tool that must be called
+    parallel_calls: bool = True
+    response_schema: dict[str, Any] | None = None
+    thinking: Thinking = Thinking()
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prefill: str = ""  # the reply continues this text

@@ -1,0 +1,41 @@
+"""Parses JSON from outside into values that the rest of the gateway can trust.
+
+The result has bounded depth, only finite numbers and no lone surrogates. Prompt rendering relies
+on the last: it marks the template's own control tokens with a surrogate.
+"""
+
+import json
+import math
+import re
+from typing import Any
+
+MAX_DEPTH = 128
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+def parse_json(data: bytes | bytearray | str) -> Any:
+    """Raises ValueError, with a message that follows "is not valid JSON: "."""
+    try:
+        text = data if isinstance(data, str) else data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8") from None
+    try:
+        return _clean(json.loads(text, strict=False), MAX_DEPTH)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def _clean(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("it holds NaN or an infinite number")
+    if not isinstance(value, list | dict):
+        return value
+    if not depth:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(value, list):
+        return [_clean(item, depth - 1) for item in value]
+    return {_clean(key, 0): _clean(item, depth - 1) for key, item in value.items()}

@@ -1,0 +1,158 @@
+"""Turns a checked request into the engine's `Generate`, and the parser for its reply."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from moe_engine.errors import UserError
+from moe_engine.protocol import Generate
+from moe_gateway.config.settings import Settings
+from moe_gateway.conversation import Conversation
+from moe_gateway.prompts.history import refuse_new_media
+from moe_gateway.prompts.renderer import Prompt
+from moe_gateway.replies import Demands, ReplyParser, Tool, guide
+from moe_gateway.served_model import ServedModel
+
+log = logging.getLogger(__name__)
+
+# Text of more characters than this for each token of context is nearly always too long, which a
+# sample then shows without tokenising all of it.
+SAMPLE_CHARACTERS_PER_TOKEN = 16
+
+
+class ContextOverflow(UserError):
+    """Coding clients recognise this wording, and compact their history."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(
+            f"prompt is too long: {tokens} tokens > {context} maximum. This model's maximum "
+            f"context length is {context} tokens. However, your messages resulted in {tokens} "
+            "tokens. Please reduce the length of the messages."
+        )
+
+
+@dataclass(frozen=True)
+class Controls:
+    """How to generate, whatever the prompt."""
+
+    sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Generate
+    parser: ReplyParser | None = None  # None leaves the reply as raw text
+
+
+@dataclass(frozen=True)
+class Planner:
+    model: ServedModel
+    settings: Settings
+    context: int
+
+    def chat(self, conversation: Conversation, controls: Controls) -> Plan:
+        refuse_new_media(conversation.messages)
+        renderer = self.model.renderer
+        prompt, budget = self._render(conversation)
+        self._refuse_enormous(prompt.text)
+        request = self._request(renderer.encode(prompt.text), controls)
+        tools = [Tool(tool.name, tool.parameters, tool.strict) for tool in conversation.tools]
+        demands = Demands(
+            tools=tools,
+            tool_choice=conversation.tool_choice,
+            tool_name=conversation.tool_name,
+            parallel_calls=conversation.parallel_calls,
+            response_schema=conversation.response_schema,
+            reasoning_budget=budget,
+        )
+        guidance = guide(renderer.reply_format, self.model.tokenizer, demands, prompt.in_reasoning)
+        if guidance.notes:
+            log.info("a schema is beyond the grammar, so that part of the reply is only parsed")
+        callable_tools = [] if conversation.tool_choice == "none" else tools
+        parser = ReplyParser(renderer.reply_format, callable_tools, prompt.in_reasoning)
+        if conversation.prefill:
+            parser.feed(".")  # the reply has begun, so its leading space is not trimmed
+        request = msgspec.structs.replace(
+            request,
+            grammar=guidance.grammar,
+            reasoning=guidance.reasoning,
+            snapshots=renderer.snapshots(request.prompt),
+        )
+        return Plan(request, parser)
+
+    def count(self, conversation: Conversation) -> int:
+        return len(self.model.renderer.encode(self._render(conversation)[0].text))
+
+    def completion(self, prompt: list[str | int], controls: Controls) -> Plan:
+        """The caller writes the whole prompt, so spelled special tokens count as such."""
+        vocabulary = self.model.tokenizer.vocabulary
+        tokens: list[int] = []
+        for part in prompt:
+            if isinstance(part, str):
+                self._refuse_enormous(part)
+                tokens += self.model.tokenizer.encode(part, special=True)
+            else:
+                tokens.append(part)
+        bos = vocabulary.bos if vocabulary.add_bos else None
+        if bos is not None and prompt and isinstance(prompt[0], str) and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        self.check_tokens(tokens, "prompt")
+        return Plan(self._request(tokens, controls))
+
+    def check_tokens(self, tokens: list[int], where: str) -> None:
+        size = len(self.model.tokenizer.vocabulary)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise UserError(f"{where} has a token id outside this model's range, 0 to {size - 1}")
+
+    def _render(self, conversation: Conversation) -> tuple[Prompt, int | None]:
+        """Also returns the reasoning budget. The request's wishes come before the settings."""
+        defaults, asked = self.settings.reasoning, conversation.thinking
+        variables = {"preserve_thinking": defaults.preserve}
+        variables |= self.settings.model.chat_template_kwargs
+        if defaults.mode != "auto":
+            variables["enable_thinking"] = defaults.mode == "on"
+        if asked.enabled is not None:
+            variables["enable_thinking"] = asked.enabled
+        variables |= conversation.template_kwargs
+        budget = defaults.budget if asked.budget is None else asked.budget
+        if budget == 0 or conversation.prefill:
+            variables["enable_thinking"] = False
+        prompt = self.model.renderer.render(conversation, variables)
+        if variables.get("enable_thinking") is False:
+            return prompt, 0 if prompt.in_reasoning else None  # the template may have no switch
+        return prompt, budget if budget > 0 else None
+
+    def _refuse_enormous(self, text: str) -> None:
+        length = SAMPLE_CHARACTERS_PER_TOKEN * self.context
+        if len(text) > length:
+            tokens = len(self.model.renderer.encode(text[:length]))
+            if tokens > self.context:
+                raise ContextOverflow(tokens * len(text) // length, self.context)
+
+    def _request(self, tokens: list[int], controls: Controls) -> Generate:
+        if not tokens:
+            raise UserError("the prompt is empty; give at least one token")
+        room = self.context - len(tokens)
+        if room < 1:
+            raise ContextOverflow(max(len(tokens), self.context + 1), self.context)
+        sampling = msgspec.structs.replace(self.model.sampling, **controls.sampling)
+        self.check_tokens(list(sampling.logit_bias), "logit_bias")
+        if not 0 <= sampling.repeat_last_n <= self.context:
+            sampling = msgspec.structs.replace(sampling, repeat_last_n=self.context)
+        return Generate(
+            id=0,
+            prompt=tokens,
+            max_tokens=room if controls.max_tokens is None else min(controls.max_tokens, room),
+            sampling=sampling,
+            stop_strings=controls.stop,
+            ignore_eos=controls.ignore_eos,
+            top_logprobs=controls.top_logprobs,
+            score_prompt=controls.score_prompt,
+        )

@@ -1,0 +1,113 @@
+"""Renders a conversation through the template, and tokenises the result."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from moe_engine.tokenizer import Tokenizer
+from moe_gateway.conversation import Conversation, Message
+from moe_gateway.prompts.abilities import Json, probe
+from moe_gateway.prompts.history import fit_history, join_user_turns
+from moe_gateway.prompts.marks import MARK, Marks
+from moe_gateway.prompts.template import Template, TemplateRefusal
+from moe_gateway.replies import detect_format, starts_in_reasoning
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # with marks; `Renderer.encode` turns it into tokens
+    in_reasoning: bool  # it ends inside an open reasoning block
+
+
+class Renderer:
+    def __init__(self, source: str, origin: str, tokenizer: Tokenizer) -> None:
+        self._marks = Marks(tokenizer)
+        self._vocabulary = vocabulary = tokenizer.vocabulary
+        self.template = Template(source, origin, self._marks.mark)
+        self.reply_format = detect_format(source)
+        self._token_variables = {
+            name: "" if token is None else self._marks.mark(tokenizer.decode([token]))
+            for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
+        }
+        self._abilities = probe(lambda messages, tools: self._render(messages, tools, {}))
+        self._turn_start = self._find_turn_start()
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> Prompt:
+        listed = [tool for tool in conversation.tools if not tool.deferred]
+        tools = [tool.definition() for tool in listed]
+        messages = fit_history(conversation.messages, listed, self._abilities)
+        try:
+            text = self._render(self._as_json(messages), tools, variables)
+        except TemplateRefusal:
+            text = self._render(self._as_json(join_user_turns(messages)), tools, variables)
+        in_reasoning = starts_in_reasoning(text[-64:].replace(MARK, ""))
+        if not conversation.prefill:
+            return Prompt(text, in_reasoning)
+        closer = self._marks.mark("\n</think>\n\n") if in_reasoning else ""
+        return Prompt(text + closer + conversation.prefill, in_reasoning=False)
+
+    def encode(self, text: str) -> list[int]:
+        tokens = self._marks.encode(text)
+        bos = self._vocabulary.bos
+        if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        return tokens
+
+    def snapshots(self, tokens: list[int]) -> list[int]:
+        """Where later prompts tend to branch off: after the first turn, and before the reply."""
+        starts = [at for at, token in enumerate(tokens) if token == self._turn_start]
+        return sorted({starts[1], starts[-1]}) if len(starts) > 1 else []
+
+    def _render(self, messages: list[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+        ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        return self.template.render({**variables, **self._token_variables, **ours})
+
+    def _find_turn_start(self) -> int | None:
+        """The first special token of a plain conversation, BOS aside."""
+        try:
+            text = self._render([{"role": "user", "content": "Hello."}], [], {})
+        except TemplateRefusal:
+            return None
+        special = set(self._vocabulary.special.values()) - {self._vocabulary.bos}
+        return next((token for token in self._marks.encode(text) if token in special), None)
+
+    def _as_json(self, messages: list[Message]) -> list[Json]:
+        return [self._message_json(message) for message in messages]
+
+    def _message_json(self, message: Message) -> Json:
+        fields: Json = {"role": message.role, "content": message.text}
+        if message.reasoning:
+            fields["reasoning_content"] = message.reasoning
+        if message.role == "tool":
+            fields["tool_call_id"] = message.call_id
+        if message.calls and self._abilities.calls:
+            fields["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in message.calls
+            ]
+        elif message.calls:
+            fields["content"] = "\n".join(filter(None, (message.text, self._spell_calls(message))))
+        return fields
+
+    def _spell_calls(self, message: Message) -> str:
+        """The calls in the model's own syntax. Its markers get marks; the client's words do not."""
+        calls = [(_hide(call.name), _hide(call.arguments)) for call in message.calls]
+        return self._marks.mark(self.reply_format.render_calls(calls)).replace(_HIDDEN, "")
+
+
+_HIDDEN = "\ud801"
+_OPENER = re.compile(r"(?<=[<\[])")
+
+
+def _hide(value: Any) -> Any:
+    """Breaks every spelling of a special token, until `_HIDDEN` is taken out again."""
+    if isinstance(value, dict):
+        return {_hide(key): _hide(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hide(item) for item in value]
+    return _OPENER.sub(_HIDDEN, value) if isinstance(value, str) else value

@@ -1,0 +1,94 @@
+"""What the gateway knows of the model: its name, tokenizer, template and sampling defaults."""
+
+import logging
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from moe_engine.errors import UserError
+from moe_engine.gguf_file import GgufFile, read_gguf
+from moe_engine.protocol import Sampling
+from moe_engine.tokenizer import Tokenizer
+from moe_engine.vocabulary import Vocabulary
+from moe_gateway.config import folders
+from moe_gateway.config.settings import Settings
+from moe_gateway.config.text_file import read_text_file
+from moe_gateway.prompts.renderer import Renderer
+from moe_gateway.prompts.template import CHATML
+
+log = logging.getLogger(__name__)
+
+# llama-server's, for files that state none.
+_DEFAULT_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    shown_path: str
+    name: str
+    architecture: str
+    tokenizer: Tokenizer
+    renderer: Renderer
+    sampling: Sampling
+
+
+def find_model(name: str) -> Path:
+    """A path, or the name of a file in the models folder."""
+    if "/" not in name and not os.path.exists(name):
+        for candidate in (name, f"{name}.gguf"):
+            if os.path.exists(folders.models_dir() / candidate):
+                return folders.models_dir() / candidate
+    return Path(name).absolute()
+
+
+def load_model(path: Path, settings: Settings) -> ServedModel:
+    """Keeps nothing of the header, whose string lists take tens of megabytes."""
+    file = read_gguf(path)
+    architecture = file.architecture
+    tokenizer = Tokenizer(Vocabulary.from_gguf(file))
+    shown = Path(os.fsencode(path).decode(errors="replace"))
+    overrides = settings.sampling.model_dump(exclude_none=True)
+    return ServedModel(
+        shown_path=str(shown),
+        name=settings.model.alias or shown.stem,
+        architecture=architecture,
+        tokenizer=tokenizer,
+        renderer=Renderer(*_template(file, settings.model.chat_template), tokenizer),
+        sampling=msgspec.structs.replace(_file_sampling(file), **overrides),
+    )
+
+
+def _template(file: GgufFile, override: str) -> tuple[str, str]:
+    if override:
+        source = read_text_file(Path(override))
+        if "messages" not in source:
+            raise UserError(f"{override} never uses `messages`; give a Jinja chat template")
+        return source, override
+    source = file.value("tokenizer.chat_template", str, "")
+    if not source:
+        log.warning("the model has no chat template, so ChatML is used; see model.chat_template")
+    return source or CHATML, str(file.path)
+
+
+def _file_sampling(file: GgufFile) -> Sampling:
+    stated = {}
+    for key, name in _SAMPLING_KEYS.items():
+        value = file.metadata.get(f"general.sampling.{key}")
+        if isinstance(value, int | float) and 0 <= value < math.inf:
+            kind = type(getattr(_DEFAULT_SAMPLING, name))
+            stated[name] = kind(round(value, 6))  # the file's f32 turns 0.95 into 0.949999988
+    if not stated.get("repeat_penalty"):
+        stated.pop("repeat_penalty", None)
+    # A publisher's recipe is complete: it gets no min_p or top_k that it did not ask for.
+    return msgspec.structs.replace(Sampling() if stated else _DEFAULT_SAMPLING, **stated)

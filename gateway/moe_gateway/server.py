@@ -1,0 +1,96 @@
+"""Listens, supervises the worker, and stops both on a signal."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from moe_engine.errors import UserError
+from moe_engine.protocol import Ready
+from moe_gateway.config.settings import ServerSection
+from moe_gateway.service import Service
+
+KEEP_ALIVE_SECONDS = 120  # longer than clients keep theirs, so they never reuse a closed one
+SHUTDOWN_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` handles them, to end the replies in flight first
+
+
+@contextlib.contextmanager
+def _address_errors(server: ServerSection) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise UserError(
+                f"port {server.port} is already in use on {server.host}; stop the other server "
+                "or choose another port with --port"
+            ) from None
+        why = getattr(error, "strerror", None) or "not a host name"
+        raise UserError(
+            f"cannot listen on {server.host!r}, port {server.port} ({why}); check --host and --port"
+        ) from None
+
+
+def bind(server: ServerSection) -> socket.socket:
+    """Claims the port, so that a clash shows before the slow part of start-up."""
+    with _address_errors(server):
+        found = socket.getaddrinfo(server.host.strip("[]"), server.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        if not server.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise UserError(
+                f"listening on {server.host} lets other machines in, so it needs a key; set "
+                "server.api_key or MOE_SERVER_API_KEY"
+            )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    return listener
+
+
+async def serve(
+    service: Service,
+    app: Callable[..., object],
+    listener: socket.socket,
+    on_ready: Callable[[Ready], None],
+) -> None:
+    """Returns after SIGINT or SIGTERM. Raises UserError if the model cannot be loaded."""
+    with _address_errors(service.settings.server):
+        listener.listen()
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    supervising = asyncio.create_task(service.supervisor.run(on_ready))
+
+    def stop() -> None:
+        service.supervisor.fail_jobs("the server is shutting down")
+        server.should_exit = True
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    supervising.add_done_callback(lambda _: stop())
+    await serving
+    supervising.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await supervising

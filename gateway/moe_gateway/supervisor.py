@@ -1,0 +1,137 @@
+"""Keeps one engine worker running, and routes its events to the requests that they belong to."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from moe_engine import protocol
+from moe_engine.errors import UserError
+from moe_gateway.worker_process import WorkerProcess
+
+log = logging.getLogger(__name__)
+
+RESTART_SECONDS = (0, 1, 2, 5, 15, 30)  # by the number of failures in a row
+STABLE_SECONDS = 60  # a worker that served this long ends a row of failures
+STATS_SECONDS = 2.0
+
+JobEvent = protocol.Progress | protocol.Token | protocol.Finished
+
+
+@dataclass
+class Job:
+    request: protocol.Generate
+    events: asyncio.Queue[JobEvent] = field(default_factory=asyncio.Queue)
+
+
+class Supervisor:
+    """Jobs submitted during a restart wait for the new worker. Use it from the event loop only."""
+
+    def __init__(self, command: Sequence[str], settings: protocol.EngineSettings) -> None:
+        self.settings = settings
+        self.state: Literal["loading", "ready", "restarting"] = "loading"
+        self.loading = protocol.Loading(stage="starting", fraction=0.0)
+        self.ready: protocol.Ready | None = None  # the latest; it outlives a restart
+        self.restarts = 0
+        self.jobs: dict[int, Job] = {}
+        self._command = command
+        self._worker: WorkerProcess | None = None  # set while it takes requests
+        self._ids = itertools.count(1)
+        self._stats: protocol.Stats | None = None
+        self._stats_arrived = asyncio.Event()
+
+    @property
+    def worker_pid(self) -> int | None:
+        return self._worker.pid if self._worker else None
+
+    def submit(self, request: protocol.Generate) -> Job:
+        """Gives the request its id. The caller must `release` the job."""
+        job = Job(msgspec.structs.replace(request, id=next(self._ids)))
+        if self._worker:
+            self._worker.send(job.request)
+        self.jobs[job.request.id] = job
+        return job
+
+    def release(self, job: Job) -> None:
+        """Cancels the job unless it has finished."""
+        if self.jobs.pop(job.request.id, None) and self._worker:
+            self._worker.send(protocol.Cancel(id=job.request.id))
+
+    def fail_jobs(self, why: str) -> None:
+        for job in list(self.jobs.values()):
+            job.events.put_nowait(protocol.Finished(id=job.request.id, reason="error", detail=why))
+            self.release(job)
+
+    async def stats(self) -> protocol.Stats | None:
+        """Fresh figures, or the last ones if the worker is too busy to answer."""
+        if self._worker:
+            self._stats_arrived.clear()
+            self._worker.send(protocol.GetStats())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stats_arrived.wait(), STATS_SECONDS)
+        return self._stats
+
+    async def run(self, on_first_ready: Callable[[protocol.Ready], None]) -> None:
+        """Runs until cancelled. Raises UserError if the first worker never gets ready."""
+        failures = 0
+        while True:
+            started = time.monotonic()
+            why = await self._run_worker(on_first_ready)
+            if self.ready is None:
+                raise UserError(why)
+            if time.monotonic() - started > STABLE_SECONDS:
+                failures = 0
+            delay = RESTART_SECONDS[min(failures, len(RESTART_SECONDS) - 1)]
+            failures += 1
+            self.restarts += 1
+            log.error("%s; restarting it in %d s", why, delay)
+            await asyncio.sleep(delay)
+
+    async def _run_worker(self, on_first_ready: Callable[[protocol.Ready], None]) -> str:
+        worker = await WorkerProcess.start(self._command)
+        why = ""
+        try:
+            worker.send(protocol.Load(settings=self.settings))
+            async for event in worker.events():
+                if isinstance(event, protocol.Fatal):
+                    why = event.message
+                    break
+                first = self.ready is None
+                self._handle(worker, event)
+                if first and self.ready:
+                    on_first_ready(self.ready)
+        except msgspec.DecodeError as error:
+            why = f"the engine sent a message that cannot be read ({error})"
+        finally:
+            self._worker, self._stats = None, None
+            self.state = "restarting" if self.ready else "loading"
+            self.fail_jobs(why or "the engine stopped unexpectedly and is restarting; try again")
+            ending = await worker.stop()
+        return why or ending
+
+    def _handle(self, worker: WorkerProcess, event: protocol.Event) -> None:
+        match event:
+            case protocol.Token() | protocol.Progress() | protocol.Finished():
+                if job := self.jobs.get(event.id):
+                    job.events.put_nowait(event)
+                    if isinstance(event, protocol.Finished):
+                        del self.jobs[event.id]
+            case protocol.Stats():
+                self._stats = event
+                self._stats_arrived.set()
+            case protocol.Loading():
+                if event.stage != self.loading.stage:
+                    log.info("loading: %s", event.stage)
+                self.loading = event
+            case protocol.Ready():
+                for note in event.notes:
+                    log.info("%s", note)
+                self.state, self.ready, self._worker = "ready", event, worker
+                for job in self.jobs.values():
+                    worker.send(job.request)
