@@ -53,7 +53,7 @@ class Grammar:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def mask(self) -> Mask:
-        """A new array. After a failure it allows the end token only."""
+        """A new array; check `error` before using it."""
         words = len(self.all_but_the_end)
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words).copy()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,8 @@ from moe_engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from moe_engine.steering.grammar import Grammar, GrammarCompiler, Mask
+
+_log = logging.getLogger(__name__)
 
 
 class Constraint(NamedTuple):
@@ -74,6 +77,9 @@ class Steering:
         if reasoning and reasoning.inside:
             return Constraint(mask=self._grammar.all_but_the_end)
         mask = self._grammar.mask()
+        if self._grammar.error:
+            self._drop_grammar(self._grammar.error)
+            return Constraint()
         if reasoning and (opener := reasoning.opener) is not None:
             mask[opener // 32] |= np.uint32(1 << opener % 32)
         return Constraint(mask=mask)
@@ -81,12 +87,12 @@ class Steering:
     def accept(self, token: int) -> tuple[FinishReason, str] | None:
         """Returns the reason and the detail for `Finished` if this token is the last."""
         self._left -= 1
-        closes = bool(self._closing)
+        forced, closes = bool(self._forced), bool(self._closing)
         if queue := self._forced or self._closing:
             queue.popleft()
         grammar = self._grammar
         if token in self._end_tokens and not self.banned:
-            return ("error", grammar.error) if grammar and grammar.error else ("eos", "")
+            return "eos", ""
         text = self._decoder.feed(token)
         self._stops.feed(text)
         if self._stops.found is not None:
@@ -94,8 +100,15 @@ class Steering:
         reasons = self._reasoning and self._reasoning.accept(token, text)
         if grammar and not reasons and not closes:
             grammar.accept(token)
-            if grammar.error:
-                return "error", grammar.error
             if grammar.complete:
                 return "eos", ""
+            if grammar.error and forced:
+                return "error", f"the forced token {token} does not fit the grammar"
+            if grammar.error:
+                self._drop_grammar(grammar.error)
         return ("length", "") if self._left <= 0 else None
+
+    def _drop_grammar(self, why: str) -> None:
+        """Some schemas compile, and reach llguidance's limits only part of the way through."""
+        _log.warning("%s; the rest of this reply is not constrained", why)
+        self._grammar = None

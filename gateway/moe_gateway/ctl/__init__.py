@@ -5,6 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
+from moe_gateway.ctl import bench, parse
 
 __all__ = ["main"]
 
@@ -22,6 +23,8 @@ def _root() -> None:
 
 
 # Commands, as `app.command()(module.function)`:
+app.command()(bench.bench)
+app.command()(parse.parse)
 
 
 def main() -> None:

@@ -1,0 +1,88 @@
+"""`moe-ctl parse`: shows what the gateway makes of a model's output."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import sys
+from typing import Any
+
+from moe_engine.errors import UserError
+
+
+def parse() -> None:
+    """Parse model outputs, one JSON line each from standard input, and print the replies.
+
+    Each line has "format" (qwen-xml, hermes-json or granite) and "output", and may have "tools",
+    "thinking" and "ended" (eos or length).
+    """
+    bad = 0
+    for number, line in enumerate(_read_input().split("\n"), 1):
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        try:
+            print(json.dumps(_reply(_case(line))))
+        except UserError as error:
+            print(f"moe-ctl: line {number}: {error}", file=sys.stderr)
+            bad += 1
+    if bad:
+        sys.exit(1)
+
+
+def _read_input() -> str:
+    data = sys.stdin.buffer.read()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(f"byte {error.start} of the input is not UTF-8; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _case(line: str) -> dict[str, Any]:
+    from moe_gateway.replies import FORMATS
+
+    try:
+        case = json.loads(line)
+    except (ValueError, RecursionError):
+        case = None
+    if not isinstance(case, dict):
+        raise UserError("this is not a JSON object; give each case on one line")
+    given = {key: value for key, value in case.items() if value is not None}
+    case = {"thinking": False, "tools": [], "ended": "eos"} | given
+    checks = {
+        "format": (case.get("format") in list(FORMATS), f"one of {', '.join(FORMATS)}"),
+        "output": (isinstance(case.get("output"), str), "a string"),
+        "thinking": (isinstance(case["thinking"], bool), "true or false"),
+        "tools": (isinstance(case["tools"], list), "a list"),
+        "ended": (case["ended"] in ("eos", "length"), "eos or length"),
+    }
+    for key, (good, expected) in checks.items():
+        if not good:
+            raise UserError(f'"{key}" must be {expected}')
+    return case
+
+
+def _reply(case: dict[str, Any]) -> dict[str, object]:
+    from moe_gateway import replies
+
+    tools = []
+    for number, entry in enumerate(case["tools"]):
+        tool = entry.get("function", entry) if isinstance(entry, dict) else None
+        if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
+            raise UserError(f"tools[{number}] must be a function with a name")
+        schema = tool.get("parameters") or tool.get("input_schema") or {}
+        replies.check_schema(schema, f"tools[{number}].function.parameters")
+        tools.append(replies.Tool(tool["name"], schema))
+    parser = replies.ReplyParser(replies.FORMATS[case["format"]], tools, case["thinking"])
+    events = parser.feed(case["output"]) + parser.finish(cut_off=case["ended"] == "length")
+    return {
+        "reasoning": "".join(e.text for e in events if isinstance(e, replies.Reasoning)) or None,
+        "content": "".join(e.text for e in events if isinstance(e, replies.Content)) or None,
+        "tool_calls": [
+            {"name": event.name, "arguments": json.loads(event.arguments)}
+            for event in events
+            if isinstance(event, replies.CallEnd)
+        ],
+        "finish_reason": parser.finish_reason,
+    }

@@ -1,0 +1,56 @@
+"""Reads a run of consecutive tool calls, with whichever of their markers the model wrote.
+
+Models slip into each other's syntax, so after a marker every kind of body is read.
+"""
+
+from __future__ import annotations
+
+from moe_gateway.replies.calls import CallWriter
+from moe_gateway.replies.formats import CALL_END, ReplyFormat
+from moe_gateway.replies.json_calls import read_list, read_single
+from moe_gateway.replies.scanner import Broken, Scanner, Wait
+from moe_gateway.replies.xml_calls import FUNCTION, FUNCTION_END, FunctionReader, peek_tag
+
+_UNMARKED_STARTS = {"xml": FUNCTION, "object": "{", "list": "["}
+
+
+class BlockReader:
+    def __init__(self, format: ReplyFormat, scanner: Scanner, calls: CallWriter) -> None:
+        self._format = format
+        self._scanner = scanner
+        self._calls = calls
+        self.openers = (*format.markers, _UNMARKED_STARTS[format.body])
+
+    def peek_opener(self) -> Wait[str]:
+        """What comes next, if a call could start with it."""
+        for opener in self.openers:
+            if (yield from self._scanner.sees(opener)):
+                return opener
+        return ""
+
+    def read(self) -> Wait[None]:
+        """Reads one call or list of calls, and the white space and stray closers after it."""
+        scanner, calls = self._scanner, self._calls
+        marked = False
+        while (opener := (yield from self.peek_opener())) in self._format.markers:
+            marked = True
+            scanner.take(len(opener))
+            yield from scanner.skip_space()
+        if tag := (yield from peek_tag(scanner, FUNCTION)):
+            if not marked and tag.name not in calls.tools:
+                raise Broken
+            scanner.take(tag.end)
+            yield from FunctionReader(scanner, calls, tag.name).read()
+        elif scanner.ahead(1) == "[":
+            yield from read_list(scanner, calls, marked)
+        else:
+            yield from read_single(scanner, calls, marked, closer=self._format.body != "list")
+            while marked and (yield from self._another_object()):
+                yield from read_single(scanner, calls, marked, closer=self._format.body != "list")
+        while (yield from scanner.skip(CALL_END)) or (yield from scanner.skip(FUNCTION_END)):
+            pass
+
+    def _another_object(self) -> Wait[bool]:
+        """Several objects may share one pair of tags."""
+        yield from self._scanner.skip_space()
+        return (yield from self._scanner.sees('{"name"'))

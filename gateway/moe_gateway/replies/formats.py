@@ -1,0 +1,59 @@
+"""The ways in which models write tool calls, and which of them a chat template teaches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+THINK_START, THINK_END = "<think>", "</think>"
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+GRANITE_START = "<|tool_call|>"
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    name: str
+    body: Literal["xml", "object", "list"]  # a list holds all the calls, and has no closing tag
+    markers: tuple[str, ...]  # the template's own, then what models write in its place
+
+    def render_calls(self, calls: Sequence[tuple[str, Mapping[str, object]]]) -> str:
+        objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        if self.body == "list":
+            return self.markers[0] + _json(objects) if calls else ""
+        bodies = [_xml(*call) for call in calls] if self.body == "xml" else map(_json, objects)
+        return "\n".join(f"{CALL_START}\n{body}\n{CALL_END}" for body in bodies)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        ReplyFormat("qwen-xml", "xml", (CALL_START,)),
+        ReplyFormat("hermes-json", "object", (CALL_START,)),
+        ReplyFormat("granite", "list", (GRANITE_START, CALL_START)),
+    )
+}
+
+
+def detect_format(template_source: str) -> ReplyFormat:
+    """Hermes JSON, the most widely taught, also stands for templates that show no calls."""
+    if "<function=" in template_source and "<parameter=" in template_source:
+        return FORMATS["qwen-xml"]
+    return FORMATS["granite" if GRANITE_START in template_source else "hermes-json"]
+
+
+def starts_in_reasoning(prompt_text: str) -> bool:
+    return prompt_text.rstrip().endswith(THINK_START)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _xml(name: str, arguments: Mapping[str, object]) -> str:
+    parameters = "".join(
+        f"<parameter={key}>\n{value if isinstance(value, str) else _json(value)}\n</parameter>\n"
+        for key, value in arguments.items()
+    )
+    return f"<function={name}>\n{parameters}</function>"

@@ -1,0 +1,118 @@
+"""A cursor over text that is still arriving.
+
+Readers are generators that yield when they need more text. They read like ordinary recursive
+parsers, and their results cannot depend on where the text was split.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Wait = Generator[None, None, T]
+
+_SPACE = re.compile(r"\s*")
+_MAX_GAP = 1024  # of white space between two tags; bounds look-ahead, and so keeps time linear
+
+
+class CutOff(Exception):
+    """The reader needs text that the model was not allowed to write."""
+
+
+class Broken(Exception):
+    """The text is not what the reader reads."""
+
+
+class Scanner:
+    """Every `at` counts characters ahead of the cursor."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._cursor = 0
+        self._start = 0  # the position of `_text` in the whole
+        self._mark: int | None = None  # in `_text`
+        self._marked: list[str] = []  # what lies between the mark and `_text`
+        self._closed = False
+        self.cut_off = False
+
+    @property
+    def position(self) -> int:
+        return self._start + self._cursor
+
+    def feed(self, text: str) -> None:
+        if self._mark is not None:
+            self._marked.append(self._text[self._mark : self._cursor])
+            self._mark = 0
+        self._start += self._cursor
+        self._text, self._cursor = self._text[self._cursor :] + text, 0
+
+    def close(self, cut_off: bool) -> None:
+        self._closed, self.cut_off = True, cut_off
+
+    def mark(self) -> None:
+        self._mark, self._marked = self._cursor, []
+
+    def unmark(self) -> None:
+        self._mark, self._marked = None, []
+
+    def rewind(self) -> str:
+        """Goes back to the mark, and returns what was read since."""
+        assert self._mark is not None
+        earlier = "".join(self._marked)
+        read = earlier + self._text[self._mark : self._cursor]
+        if earlier:
+            self._text = earlier + self._text
+            self._start -= len(earlier)
+        self._cursor = self._mark
+        self.unmark()
+        return read
+
+    def ahead(self, count: int) -> str:
+        """At most `count` characters, without waiting."""
+        return self._text[self._cursor : self._cursor + count]
+
+    def take(self, count: int) -> str:
+        text = self.ahead(count)
+        self._cursor += len(text)
+        return text
+
+    def take_run(self, run: re.Pattern[str]) -> str:
+        """As much of a run of characters as has arrived."""
+        match = run.match(self._text, self._cursor)
+        return self.take(match.end() - self._cursor if match else 0)
+
+    def char(self, at: int = 0) -> Wait[str]:
+        """Empty where the model ended its reply."""
+        while self._cursor + at >= len(self._text):
+            if self.cut_off:
+                raise CutOff
+            if self._closed:
+                return ""
+            yield
+        return self._text[self._cursor + at]
+
+    def sees(self, literal: str, at: int = 0) -> Wait[bool]:
+        while not self._text.startswith(literal, self._cursor + at):
+            there = self._text[self._cursor + at : self._cursor + at + len(literal)]
+            if not literal.startswith(there) or not (yield from self.char(at + len(there))):
+                return False
+        return True
+
+    def past_space(self, at: int = 0) -> Wait[int]:
+        limit = at + _MAX_GAP
+        while at < limit and (yield from self.char(at)).isspace():
+            at += 1
+        return at
+
+    def skip_space(self) -> Wait[str]:
+        """Returns the character after it."""
+        while (char := (yield from self.char())).isspace():
+            self.take_run(_SPACE)
+        return char
+
+    def skip(self, literal: str) -> Wait[bool]:
+        """Skips white space, and then `literal` if that comes next."""
+        yield from self.skip_space()
+        return (yield from self.sees(literal)) and bool(self.take(len(literal)))

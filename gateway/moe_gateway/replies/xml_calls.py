@@ -1,0 +1,156 @@
+"""Reads Qwen's `<function=NAME><parameter=KEY>value</parameter></function>`.
+
+Values are not escaped, so a tag inside one counts only where the call's structure follows it.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from moe_gateway.replies.calls import CallWriter
+from moe_gateway.replies.formats import CALL_END, CALL_START
+from moe_gateway.replies.parameters import Parameters
+from moe_gateway.replies.scanner import Broken, Scanner, Wait
+from moe_gateway.replies.xml_values import ValueWriter
+
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+
+_MAX_TAG_CHARS = 300
+_MAX_CLOSERS = 4
+_NO_TAG = re.compile(r"[^<]*")
+
+
+class Tag(NamedTuple):
+    name: str
+    end: int  # ahead of the cursor
+
+
+def peek_tag(scanner: Scanner, opener: str, at: int = 0) -> Wait[Tag | None]:
+    """Tolerates quotes and spaces around the name, and a line break in place of the `>`."""
+    if not (yield from scanner.sees(opener, at)):
+        return None
+    start = end = at + len(opener)
+    while (char := (yield from scanner.char(end))) not in (">", "\n"):
+        if char in ("", "<") or end - start > _MAX_TAG_CHARS:
+            return None
+        end += 1
+    name = scanner.ahead(end)[start:].strip().strip("\"'")
+    if not name or (char == "\n" and " " in name):
+        return None
+    return Tag(name, end + (char == ">"))
+
+
+class FunctionReader:
+    """Reads one call, from just after its function tag to just after its closers."""
+
+    def __init__(self, scanner: Scanner, calls: CallWriter, name: str) -> None:
+        self._scanner = scanner
+        self._calls = calls
+        self._name = name
+        self._parameters = Parameters(calls.tools[name].parameters if name in calls.tools else {})
+        self._values: dict[str, str] = {}
+
+    def read(self) -> Wait[None]:
+        scanner = self._scanner
+        self._calls.begin(self._name)
+        yield from self._skip_repeat(FUNCTION, self._name)
+        while True:
+            yield from scanner.skip_space()
+            if tag := (yield from peek_tag(scanner, PARAMETER)):
+                scanner.take(tag.end)
+                yield from self._parameter(tag.name)
+            elif not (yield from scanner.skip(PARAMETER_END)):
+                break
+        closed = False
+        while (yield from scanner.skip(FUNCTION_END)):
+            closed = True
+        if not ((yield from scanner.skip(CALL_END)) or closed or self._values):
+            raise Broken
+        self._calls.end()
+
+    def _skip_repeat(self, opener: str, name: str) -> Wait[None]:
+        tag = yield from peek_tag(self._scanner, opener, (yield from self._scanner.past_space()))
+        if tag and tag.name == name:
+            self._scanner.take(tag.end)
+
+    def _parameter(self, key: str) -> Wait[None]:
+        yield from self._skip_repeat(PARAMETER, key)
+        earlier = self._values.get(key)
+        repeat = [", "]  # sent only if it differs; JSON readers then keep the last
+        if self._values and earlier is None:
+            self._calls.write(", ")
+        write = self._calls.write if earlier is None else repeat.append
+        value = ValueWriter(key, self._parameters.types(key), write)
+        self._values[key] = ""
+        yield from self._value(value)
+        self._values[key] = value.finish()
+        if earlier not in (None, self._values[key]):
+            self._calls.write("".join(repeat))
+
+    def _value(self, value: ValueWriter) -> Wait[None]:
+        scanner = self._scanner
+        tidy = (yield from scanner.char()) == "\n"  # tags stand on lines of their own
+        scanner.take(tidy)
+        held, line_start = "", True  # the last line break belongs to the closer
+        while char := (yield from scanner.char()):
+            if char == "<" and (yield from self._value_ends(line_start, tidy)):
+                return
+            text = held + (scanner.take_run(_NO_TAG) or scanner.take(1))
+            line_start = text.endswith("\n")
+            held = "\n" * line_start
+            value.add(text.removesuffix("\n"))
+        raise Broken
+
+    def _value_ends(self, line_start: bool, tidy: bool) -> Wait[bool]:
+        scanner = self._scanner
+        if (yield from scanner.sees(PARAMETER_END)):
+            if (
+                tidy
+                and not line_start
+                and (yield from scanner.sees("\n" + PARAMETER_END, len(PARAMETER_END)))
+            ):
+                return False  # the value's own last tag
+            return (yield from self._structure_follows())
+        if tag := (yield from peek_tag(scanner, PARAMETER)):
+            expected = tag.name in self._parameters and tag.name not in self._values
+            return expected and (line_start or not tidy)
+        if self._calls.drafting and line_start and (yield from scanner.sees(CALL_START)):
+            at = yield from scanner.past_space(len(CALL_START))
+            if (yield from peek_tag(scanner, FUNCTION, at)):
+                raise Broken  # an unfinished example, and here is the real call
+        return (yield from self._call_ends(0))
+
+    def _structure_follows(self) -> Wait[bool]:
+        scanner = self._scanner
+        at = yield from scanner.past_space(len(PARAMETER_END))
+        at = (yield from self._past(PARAMETER_END, at)) or at
+        if not (yield from scanner.char(at)) or (yield from peek_tag(scanner, PARAMETER, at)):
+            return True
+        after = yield from self._past(FUNCTION_END, at)
+        if after and (yield from scanner.sees(CALL_END, after)):
+            return True
+        return (yield from self._call_ends(at))
+
+    def _call_ends(self, start: int) -> Wait[bool]:
+        """Whether closers come next, and after them another call or nothing."""
+        scanner, at = self._scanner, start
+        for _ in range(_MAX_CLOSERS):
+            after = (yield from self._past(FUNCTION_END, at)) or (
+                yield from self._past(CALL_END, at)
+            )
+            at = after or at
+        if at == start:
+            return False
+        if not (yield from scanner.char(at)):
+            return True
+        after = yield from self._past(CALL_START, at)
+        tag = yield from peek_tag(scanner, FUNCTION, after or at)
+        return tag is not None and tag.name in self._calls.tools
+
+    def _past(self, tag: str, at: int) -> Wait[int]:
+        """Where the text after the tag and its white space starts; 0 if the tag is not there."""
+        if not (yield from self._scanner.sees(tag, at)):
+            return 0
+        return (yield from self._scanner.past_space(at + len(tag)))
