@@ -14,8 +14,10 @@ from benchmarks.standin.blocks import Bytes, encode, scale_rows
 from benchmarks.standin.blueprint import Tensor
 
 CHANNELS, CHANNEL_VALUES = [7, 200, 445], np.array([3000.0, -2000.0, 4000.0])
-NORMALISED_CHANNEL = 6.0  # what a matrix sees of such a channel, the others being near 1
-NEURON, NEURON_GAIN = 37, 48.0  # on both gate and up, so the activation grows by its square
+# What a matrix sees of such a channel and of the others. The norms no longer rein the others in,
+# so at 1 they would grow without bound through the experts.
+NORMALISED_CHANNEL, NORMALISED_REST = 5.0, 0.5
+NEURON, NEURON_GAIN = 37, 64.0  # on both gate and up, so the activation grows by its square
 EVERY_NTH_EXPERT = 4
 
 
@@ -27,8 +29,8 @@ def with_outliers(t: Tensor, rows: Bytes) -> Bytes:
         return encode(values, t.type)
     if name in ("attn_norm", "post_attention_norm", "output_norm"):
         rms = np.sqrt(np.square(CHANNEL_VALUES).sum() / t.shape[0])
-        factors = np.full(t.shape, rms)
-        factors[CHANNELS] *= NORMALISED_CHANNEL / np.abs(CHANNEL_VALUES)
+        factors = np.full(t.shape, rms * NORMALISED_REST)
+        factors[CHANNELS] = rms * NORMALISED_CHANNEL / np.abs(CHANNEL_VALUES)
         return encode(gguf.dequantize(rows, t.type) * factors, t.type)
     if not name.startswith("ffn_") or name.startswith("ffn_gate_inp"):
         return rows

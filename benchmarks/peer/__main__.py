@@ -1,0 +1,101 @@
+"""Time llama.cpp in-process on the workload of `python -m benchmarks.profile`.
+
+Each --case is `cache_mib:cpu_share:threads:ubatch`. Figures are printed as JSON lines as soon as
+they are known, so that a run which is cut short keeps them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from gguf import GGMLQuantizationType as Q
+
+from benchmarks.gauges import VramGauge
+from benchmarks.peer.library import PLACEMENTS, Context, load
+
+SHIFT = 768  # ids between one repeat's prompt and the next's
+
+
+def open_case(model: Any, case: str, args: argparse.Namespace) -> Context:
+    cache_mib, cpu_share, threads, ubatch = case.split(":")
+    return Context(
+        model,
+        int(threads),
+        Q.F16 if args.placement == "cpu" else Q.Q8_0,
+        n_ctx=args.context,
+        n_batch=max(args.prompt, args.follow_up),
+        n_ubatch=int(ubatch),
+        op_offload=args.placement != "cpu",
+        moe_cache_size=int(cache_mib) << 20,
+        moe_cache_cpu_share=float(cpu_share),
+    )
+
+
+def read(context: Context, first: int, count: int) -> tuple[int, float]:
+    """The greedy next token, and the seconds taken."""
+    start = time.perf_counter()
+    logits = context.feed([id % context.vocab for id in range(first, first + count)])
+    return int(logits.argmax()), time.perf_counter() - start
+
+
+def generate(
+    context: Context, token: int, count: int, most_seconds: float
+) -> tuple[int, int, float]:
+    """The last token, how many were generated, and the seconds taken."""
+    start, done = time.perf_counter(), 0
+    while done < count and time.perf_counter() - start < most_seconds:
+        token, done = int(context.feed([token]).argmax()), done + 1
+    return token, done, time.perf_counter() - start
+
+
+def measure(context: Context, first: int, args: argparse.Namespace) -> Iterator[dict[str, float]]:
+    def figures(name: str, tokens: int, seconds: float) -> dict[str, float]:
+        return {
+            f"{name}_tokens": tokens,
+            f"{name}_seconds": seconds,
+            f"{name}_tok_s": tokens / seconds,
+        }
+
+    context.clear()
+    token, seconds = read(context, first, args.prompt)
+    yield figures("prompt", args.prompt, seconds)
+    token, _, _ = generate(context, token, args.decode // 3, args.decode_seconds / 3)
+    token, done, seconds = generate(context, token, args.decode, args.decode_seconds)
+    yield figures("decode", done, seconds)
+    if args.follow_up:
+        yield figures("follow_up", args.follow_up, read(context, token, args.follow_up)[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peer", description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--case", nargs="+", default=["0:0:6:512"])
+    parser.add_argument("--placement", choices=PLACEMENTS, default="host-experts")
+    parser.add_argument("--mmap", action="store_true", help="map the file; else pin a copy")
+    parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument("--prompt", type=int, default=8192)
+    parser.add_argument("--decode", type=int, default=384)
+    parser.add_argument("--decode-seconds", type=float, default=30, help="stop decoding after this")
+    parser.add_argument("--follow-up", type=int, default=256)
+    parser.add_argument("--repeats", type=int, default=1)
+    args = parser.parse_args()
+    vram = VramGauge()
+    with load(args.model, args.placement, args.mmap) as model:
+        for case in args.case:
+            print(json.dumps({"case": case}), flush=True)
+            with closing(open_case(model, case, args)) as context:
+                read(context, SHIFT // 2, min(args.prompt // 2, 512))
+                for repeat in range(args.repeats):
+                    for figures in measure(context, repeat * SHIFT, args):
+                        line = {"case": case, "repeat": repeat, "vram_bytes": vram.read()}
+                        print(json.dumps(line | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

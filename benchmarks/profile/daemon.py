@@ -1,0 +1,73 @@
+"""moe-gateway as a benchmark runs it: default settings but for those given, and nothing learned."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from benchmarks.gauges import drop_from_page_cache
+from benchmarks.profile.confined import Confined
+from benchmarks.profile.session import Record, Session
+from moe_engine.errors import UserError
+from moe_gateway.bench.client import Client
+from moe_gateway.bench.workload import wait_until_warm
+from moe_gateway.config.sizes import parse_size
+
+SHORT_PROMPT = list(range(100, 132))
+_OWN_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR")
+
+
+@dataclass(frozen=True)
+class Daemon:
+    program: Confined
+    client: Client
+
+
+@contextmanager
+def launch(session: Session, settings: Mapping[str, object], record: Record) -> Iterator[Daemon]:
+    """A warm daemon. Its start-up times, peaks and last status go into `record`."""
+    seconds, model, port = session.seconds_for_step(), session.options.model, _free_port()
+    command = [sys.executable, "-m", "moe_gateway", "--model", str(model), "--port", str(port)]
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    ram = str(settings.get("limits.ram", "auto"))
+    record["settings"] = dict(settings)
+    drop_from_page_cache(model)
+    with tempfile.TemporaryDirectory() as home, session.log.open("ab") as log:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("MOE_")}
+        env |= dict.fromkeys(_OWN_FOLDERS, home)
+        start = time.monotonic()
+        limit = None if ram == "auto" else parse_size(ram)
+        program = Confined(command, limit, env=env, stdout=log, stderr=log)
+        client = Client(f"http://127.0.0.1:{port}")
+        try:
+            with program.deadline(seconds):
+                _first_token(program, client)
+                record["first_token_seconds"] = time.monotonic() - start
+                wait_until_warm(client)
+                record["warm_seconds"] = time.monotonic() - start
+                record["device"] = client.status()["device"]
+            yield Daemon(program, client)
+            with program.deadline(10):
+                record["status"] = client.status()
+        finally:
+            record |= program.close()
+
+
+def _first_token(program: Confined, client: Client) -> None:
+    while not client.is_ready():
+        if program.process.poll() is not None:
+            raise UserError(f"moe-gateway ended with status {program.process.returncode}")
+        time.sleep(0.1)
+    client.model = client.first_model()
+    client.complete(SHORT_PROMPT, 1, {"temperature": 0})
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

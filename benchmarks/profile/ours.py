@@ -1,0 +1,126 @@
+"""The measurements of moe-gateway, all through HTTP."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from benchmarks.profile.daemon import Daemon, launch
+from benchmarks.profile.profiles import PROFILES
+from benchmarks.profile.session import Record, Session
+from moe_engine.gguf_file import read_gguf
+from moe_gateway.bench.prompts import CountingPrompts
+from moe_gateway.bench.workload import Run, Workload, medians, run, warm_up
+
+TRACE_STEPS = 3072  # prompts this far apart differ as tokens but route alike
+REPEAT_SHIFT = 768
+LONG_PROMPTS = (32_768 - 2048, 65_536 - 4096)
+SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "seed": 1}
+IDLE_SECONDS = 5
+THROTTLES: dict[str, dict[str, object]] = {
+    "none": {},
+    "bus-3": {"engine.bus_limit": "3GB"},
+    "bus-12": {"engine.bus_limit": "12GB"},
+    "threads-2": {"engine.threads": 2},
+}
+
+
+class Measurements:
+    """Each public method but `all` is one choice of --measure."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self.session, self.name, self.options = session, name, session.options
+        self.workload = session.workload(PROFILES[name])
+        self.brief = Workload(min(512, self.workload.prompt), 64, min(128, self.workload.decode), 0)
+        self.settings = PROFILES[name].settings()
+        if "long" in self.options.measure:
+            self.settings["model.context"] = 65_536
+        self.settings |= dict(self.options.set)
+        self.vocabulary = read_gguf(self.options.model).tensors["token_embd.weight"].shape[0]
+        self._laps = itertools.count(1 + self.options.repeats * REPEAT_SHIFT // TRACE_STEPS)
+
+    def all(self) -> None:
+        """One daemon serves every measurement, unless a failed one takes it down."""
+        record = self.session.record(self.name, "ours")
+        pending = [name for name in self.options.measure if name != "sweep"]
+        while pending:
+            record.setdefault("launches", []).append(started := {})
+            waiting = len(pending)
+            with (
+                self.session.step(f"{self.name}: launch", record),
+                launch(self.session, self.settings, started) as daemon,
+            ):
+                self._warm_up(daemon, self.workload)
+                while pending and daemon.program.process.poll() is None:
+                    self._measure(pending.pop(0), daemon, record)
+            if len(pending) == waiting:
+                break
+        if "sweep" in self.options.measure:
+            self.sweep()
+
+    def speed(self, daemon: Daemon) -> Iterator[Record]:
+        runs = []
+        for repeat in range(self.options.repeats):
+            runs.append(self._run(daemon, self.workload, repeat * REPEAT_SHIFT))
+            yield {"median": medians(runs), "runs": runs}
+
+    def sampling(self, daemon: Daemon) -> Iterator[Record]:
+        """Greedy and sampled runs take turns on one part of the trace, after an untimed one."""
+        self._run(daemon, self.brief, self._lap())
+        seconds = {"greedy": 0.0, "sampled": 0.0}
+        for kind in ("greedy", "sampled", "sampled", "greedy"):
+            workload = replace(self.brief, sampling=SAMPLED) if kind == "sampled" else self.brief
+            seconds[kind] += 1 / self._run(daemon, workload, self._lap())["decode_tok_s"]
+        speeds = {f"{kind}_tok_s": 2 / total for kind, total in seconds.items()}
+        yield {**speeds, "cost": 1 - seconds["greedy"] / seconds["sampled"]}
+
+    def long(self, daemon: Daemon) -> Iterator[Record]:
+        """Each prompt ends where `speed`'s first does in the trace, so decoding routes alike."""
+        for tokens in LONG_PROMPTS:
+            first = self._lap() + (self.workload.prompt - tokens) % TRACE_STEPS
+            workload = replace(self.workload, prompt=tokens, follow_up=0)
+            yield {str(tokens): self._run(daemon, workload, first)}
+
+    def idle(self, daemon: Daemon) -> Iterator[Record]:
+        time.sleep(0.5)
+        before = daemon.program.cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        yield {"cores": (daemon.program.cpu_seconds() - before) / IDLE_SECONDS}
+
+    def hash(self, daemon: Daemon) -> Iterator[Record]:
+        """Must not depend on limits or shares. It says most on a model without scripted routing."""
+        yield {"sha256": self._run(daemon, Workload(300, 16, 48, 0), 1000)["output_sha256"]}
+
+    def sweep(self) -> None:
+        """Decoding speed by upload share. Each point is a launch of its own."""
+        for throttle, share in itertools.product(self.options.throttles, self.options.shares):
+            point = self.session.record(self.name, "sweep").setdefault(throttle, {})[share] = {}
+            settings = self.settings | THROTTLES[throttle] | {"engine.upload_share": share}
+            with (
+                self.session.step(f"{self.name}: throttle {throttle}, share {share}", point),
+                launch(self.session, settings, point) as daemon,
+            ):
+                point |= self._run(daemon, self.brief, 0)
+
+    def _measure(self, name: str, daemon: Daemon, record: Record) -> None:
+        measure: Callable[[Daemon], Iterator[Record]] = getattr(self, name)
+        with self.session.step(f"{self.name}: {name}", record):
+            for figures in measure(daemon):
+                record.setdefault(name, {}).update(figures)
+                self.session.save()
+
+    def _lap(self) -> int:
+        return next(self._laps) * TRACE_STEPS
+
+    def _warm_up(self, daemon: Daemon, workload: Workload) -> None:
+        with daemon.program.deadline(self.session.seconds_for_step()):
+            warm_up(daemon.client, self._prompts(REPEAT_SHIFT // 2), workload)
+
+    def _run(self, daemon: Daemon, workload: Workload, first: int) -> Run:
+        with daemon.program.deadline(self.session.seconds_for_step()):
+            return run(daemon.client, self._prompts(first), workload)
+
+    def _prompts(self, first: int) -> CountingPrompts:
+        return CountingPrompts(first, vocabulary=self.vocabulary)

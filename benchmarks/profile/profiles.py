@@ -1,0 +1,51 @@
+"""The machines that we imitate, and the peer's best settings on each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class PeerSetup:
+    """Profiles with equal setups share one load of the model."""
+
+    placement: str = "host-experts"
+    mmap: bool = False
+    ram: int | None = None
+    prompt: int | None = None  # where the profile's own would take too long
+
+
+@dataclass(frozen=True)
+class Profile:
+    vram: int | None  # None runs on the CPU
+    ram: int | None
+    peer_cases: tuple[str, ...]  # cache_mib:cpu_share:threads:ubatch
+    peer: PeerSetup = PeerSetup()
+    threads: int = 6
+    prompt: int = 8192
+
+    def settings(self) -> dict[str, object]:
+        limits = {"limits.vram": self.vram, "limits.ram": self.ram}
+        return {
+            "engine.device": "cuda" if self.vram else "cpu",
+            "engine.threads": self.threads,
+            "model.context": 32_768,
+            **{key: value for key, value in limits.items() if value},
+        }
+
+
+PROFILES = {
+    "laptop": Profile(
+        5800 * MIB, 10 * GIB, ("0:0:6:2048",), PeerSetup(mmap=True, ram=10 * GIB, prompt=1024)
+    ),
+    "4gb": Profile(3700 * MIB, 26 * GIB, ("0:0:6:512",)),
+    "6gb": Profile(5800 * MIB, 26 * GIB, ("2048:0:6:512", "1536:0:6:1024")),
+    "16gb": Profile(15_400 * MIB, 26 * GIB, ("10000:0:6:2048",)),
+    "all-vram": Profile(40 * GIB, 26 * GIB, ("0:0:6:2048",), PeerSetup("gpu")),
+    "cpu": Profile(None, None, ("0:0:2:512",), PeerSetup("cpu"), threads=2, prompt=512),
+    "cpu-streaming": Profile(
+        None, 6 * GIB, ("0:0:6:512",), PeerSetup("cpu", mmap=True, ram=6 * GIB), prompt=512
+    ),
+}

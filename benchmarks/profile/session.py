@@ -1,0 +1,66 @@
+"""What all steps of one invocation share: the options, the clock and the results file."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.profile.profiles import Profile
+from moe_gateway.bench.workload import Workload
+
+Record = dict[str, Any]
+
+
+class Session:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.results: Record = {"version": 1, "command": sys.argv[1:], "profiles": {}}
+        self.log: Path = options.out.with_suffix(".log")  # of the programs measured
+        self.failed = False
+        self._start = time.monotonic()
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        self.log.write_bytes(b"")
+
+    def workload(self, profile: Profile) -> Workload:
+        prompt, decode = self.options.prompt or profile.prompt, self.options.decode
+        return Workload(prompt, decode // 3, decode, follow_up=min(256, prompt))
+
+    def record(self, profile: str, name: str) -> Record:
+        record: Record = self.results["profiles"].setdefault(profile, {}).setdefault(name, {})
+        return record
+
+    def seconds_for_step(self) -> float:
+        left: float = self.options.total_seconds - (time.monotonic() - self._start)
+        if left < 1:
+            raise TimeoutError("--total-seconds are used up")
+        return min(left, float(self.options.step_seconds))
+
+    @contextmanager
+    def step(self, title: str, record: Record) -> Iterator[None]:
+        """Notes a failure in `record` and carries on. The results are saved either way."""
+        self.say(title)
+        logged = self.log.stat().st_size
+        try:
+            yield
+        except Exception as error:
+            self.failed = True
+            record.setdefault("errors", []).append(f"{title}: {type(error).__name__}: {error}")
+            self.say(f"failed: {record['errors'][-1]}")
+            lines = self.log.read_bytes()[logged:].decode(errors="replace").splitlines()
+            print(*lines[-8:], sep="\n", flush=True)
+        finally:
+            self.save()
+
+    def say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._start:4.0f} s] {text}", flush=True)
+
+    def save(self) -> None:
+        partial = self.options.out.with_suffix(".partial")
+        partial.write_text(json.dumps(self.results, indent=1) + "\n")
+        partial.replace(self.options.out)

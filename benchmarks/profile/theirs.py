@@ -1,0 +1,79 @@
+"""The measurements of llama.cpp. Profiles with the same setup share one load of the model."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from benchmarks.gauges import drop_from_page_cache
+from benchmarks.profile.confined import Confined
+from benchmarks.profile.profiles import PROFILES, PeerSetup
+from benchmarks.profile.session import Record, Session
+from moe_gateway.bench.workload import medians
+
+SPEEDS = ("prompt_tok_s", "decode_tok_s", "follow_up_tok_s")
+
+
+def measure_peer(session: Session, names: Sequence[str]) -> None:
+    groups: dict[PeerSetup, list[str]] = {}
+    for name in names:
+        groups.setdefault(PROFILES[name].peer, []).append(name)
+    for setup, group in groups.items():
+        cases: dict[str, Record] = {}
+        for name in group:
+            own = {case: cases.setdefault(case, {}) for case in PROFILES[name].peer_cases}
+            session.record(name, "peer")["cases"] = own
+        while pending := [case for case, record in cases.items() if not record]:
+            with session.step(f"{', '.join(group)}: peer", session.record(group[0], "peer")):
+                _run(session, setup, group[0], {case: cases[case] for case in pending})
+            if not cases[pending[0]]:  # it did not even load; otherwise go on past a failed case
+                break
+        for name in group:
+            record = session.record(name, "peer")
+            record["best"] = _best([medians(c.get("runs", ())) for c in record["cases"].values()])
+        session.save()
+
+
+def _best(cases: Sequence[Record]) -> Record:
+    found = {speed: [case[speed] for case in cases if speed in case] for speed in SPEEDS}
+    return {speed: max(values) for speed, values in found.items() if values}
+
+
+def _run(session: Session, setup: PeerSetup, name: str, cases: dict[str, Record]) -> None:
+    options, workload = session.options, session.workload(PROFILES[name])
+    flags = {
+        "placement": setup.placement,
+        "prompt": min(workload.prompt, setup.prompt or workload.prompt),
+        "decode": workload.decode,
+        "follow-up": workload.follow_up,
+        "repeats": options.peer_repeats or options.repeats,
+    }
+    command = [sys.executable, "-m", "benchmarks.peer", str(options.model), "--case", *cases]
+    command += [f"--{flag}={value}" for flag, value in flags.items()] + ["--mmap"] * setup.mmap
+    session.seconds_for_step()
+    if setup.ram:  # pages that are cached already would not count against the limit
+        drop_from_page_cache(options.model)
+    with session.log.open("ab") as log:
+        program = Confined(command, setup.ram, stdout=subprocess.PIPE, stderr=log)
+    try:
+        while line := _next_line(session, program):
+            runs = cases[line.pop("case")].setdefault("runs", [])
+            if "repeat" in line:
+                runs += [{}] * (line["repeat"] == len(runs))
+                runs[line.pop("repeat")] |= line
+            session.save()
+    finally:
+        session.record(name, "peer")["process"] = program.close()
+
+
+def _next_line(session: Session, program: Confined) -> Record:
+    assert program.process.stdout
+    with program.deadline(session.seconds_for_step()):
+        for line in program.process.stdout:
+            if line.startswith(b'{"case"'):
+                return dict(json.loads(line))
+        if status := program.process.wait():
+            raise RuntimeError(f"llama.cpp ended with status {status}")
+    return {}

@@ -1,0 +1,1 @@
+"""Times any OpenAI-compatible server from outside, as a client sees it."""
