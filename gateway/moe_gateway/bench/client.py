@@ -60,6 +60,11 @@ class Client:
         with self._open("/v1/models") as response:
             return str(json.load(response)["data"][0]["id"])
 
+    def first_model_and_context(self) -> tuple[str, int]:
+        with self._open("/v1/models") as response:
+            model = json.load(response)["data"][0]
+            return str(model["id"]), int(model["context_length"])
+
     def status(self) -> dict[str, Any]:
         """moe-gateway's /status; empty for other servers."""
         try:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, parse
+from moe_gateway.ctl import bench, connect, parse
 
 __all__ = ["main"]
 
@@ -24,6 +24,7 @@ def _root() -> None:
 
 # Commands, as `app.command()(module.function)`:
 app.command()(bench.bench)
+app.command()(connect.connect)
 app.command()(parse.parse)
 
 

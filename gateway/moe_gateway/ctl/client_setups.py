@@ -1,0 +1,143 @@
+"""What each coding client needs in order to use the gateway."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+PROVIDER = "moe-gateway"
+PATIENCE_MS = 3_600_000  # a long prompt on a CPU outlasts the clients' own time limits
+HERMES_MIN_CONTEXT = 64_000
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str  # without /v1
+    key: str
+    model: str
+    context: int
+
+    @property
+    def output(self) -> int:
+        """Clients reserve this much of the context for the reply."""
+        return min(16_384, self.context // 4)
+
+
+@dataclass(frozen=True)
+class Setup:
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # by path
+    notes: list[str] = field(default_factory=list)
+
+    def launch_line(self) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return " \\\n  ".join([*variables, shlex.join(self.command)])
+
+
+def _json(value: object) -> str:
+    """A JSON string is also a string in TOML and in YAML."""
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def _opencode(to: Endpoint) -> Setup:
+    model = {"reasoning": True, "limit": {"context": to.context, "output": to.output}}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{to.url}/v1", "apiKey": to.key},
+        "models": {to.model: model},
+    }
+    config = {"model": f"{PROVIDER}/{to.model}", "provider": {PROVIDER: provider}}
+    return Setup(["opencode"], files={"~/.config/opencode/opencode.json": _json(config)})
+
+
+def _claude(to: Endpoint) -> Setup:
+    environment = {
+        "ANTHROPIC_BASE_URL": to.url,
+        "ANTHROPIC_API_KEY": to.key,
+        "ANTHROPIC_MODEL": to.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": to.model,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(to.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(to.output),
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(PATIENCE_MS),
+    }
+    note = "Any permission mode works but auto, which needs Anthropic's own servers."
+    return Setup(["claude", "--permission-mode", "default"], environment, notes=[note])
+
+
+def _codex(to: Endpoint) -> Setup:
+    config = (
+        f"model = {_json(to.model)}\n"
+        f'model_provider = "{PROVIDER}"\n'
+        f"model_context_window = {to.context}\n"
+        f"model_auto_compact_token_limit = {to.context - to.output}\n\n"
+        f"[model_providers.{PROVIDER}]\n"
+        f'name = "{PROVIDER}"\n'
+        f"base_url = {_json(f'{to.url}/v1')}\n"
+        'env_key = "LOCAL_API_KEY"\n'
+        'wire_api = "responses"'
+    )
+    note = "The first four lines go above any [table] that the file already has."
+    return Setup(["codex"], {"LOCAL_API_KEY": to.key}, {"~/.codex/config.toml": config}, [note])
+
+
+def _qwen(to: Endpoint) -> Setup:
+    config = {
+        "security": {"auth": {"selectedType": "openai"}},
+        "model": {"generationConfig": {"contextWindowSize": to.context}},
+    }
+    environment = {
+        "OPENAI_BASE_URL": f"{to.url}/v1",
+        "OPENAI_API_KEY": to.key,
+        "OPENAI_MODEL": to.model,
+        "QWEN_STREAM_MAX_LIFETIME_MS": str(PATIENCE_MS),
+    }
+    return Setup(["qwen"], environment, {"~/.qwen/settings.json": _json(config)})
+
+
+def _pi(to: Endpoint) -> Setup:
+    model = {"id": to.model, "reasoning": True, "contextWindow": to.context, "maxTokens": to.output}
+    provider = {
+        "baseUrl": f"{to.url}/v1",
+        "api": "openai-completions",
+        "apiKey": to.key,
+        "models": [model],
+    }
+    files = {"~/.pi/agent/models.json": _json({"providers": {PROVIDER: provider}})}
+    return Setup(["pi", "--provider", PROVIDER, "--model", to.model], files=files)
+
+
+def _aider(to: Endpoint) -> Setup:
+    name = f"openai/{to.model}"
+    limits = {"max_input_tokens": to.context, "max_output_tokens": to.output}
+    metadata = {name: {**limits, "litellm_provider": "openai", "mode": "chat"}}
+    environment = {"OPENAI_API_BASE": f"{to.url}/v1", "OPENAI_API_KEY": to.key}
+    files = {"~/.aider.model.metadata.json": _json(metadata)}
+    return Setup(["aider", "--model", name], environment, files)
+
+
+def _hermes(to: Endpoint) -> Setup:
+    model = {
+        "provider": "custom",
+        "default": to.model,
+        "base_url": f"{to.url}/v1",
+        "api_key": to.key,
+        "context_length": to.context,
+    }
+    config = "model:" + "".join(f"\n  {key}: {_json(value)}" for key, value in model.items())
+    notes = []
+    if to.context < HERMES_MIN_CONTEXT:
+        notes.append(f"Hermes refuses a context below {HERMES_MIN_CONTEXT}; raise model.context.")
+    return Setup(["hermes"], files={"~/.hermes/config.yaml": config}, notes=notes)
+
+
+SETUPS: dict[str, Callable[[Endpoint], Setup]] = {
+    "opencode": _opencode,
+    "claude": _claude,
+    "codex": _codex,
+    "qwen": _qwen,
+    "pi": _pi,
+    "aider": _aider,
+    "hermes": _hermes,
+}
