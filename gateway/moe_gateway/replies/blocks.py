@@ -36,7 +36,8 @@ class BlockReader:
             marked = True
             scanner.take(len(opener))
             yield from scanner.skip_space()
-        if tag := (yield from peek_tag(scanner, FUNCTION)):
+        xml_counts = self._format.body == "xml" or not calls.drafting
+        if xml_counts and (tag := (yield from peek_tag(scanner, FUNCTION))):
             if not marked and tag.name not in calls.tools:
                 raise Broken
             scanner.take(tag.end)

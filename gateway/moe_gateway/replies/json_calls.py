@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
-
 from moe_gateway.replies.calls import CallWriter
 from moe_gateway.replies.formats import CALL_END, CALL_START
-from moe_gateway.replies.loose_json import LooseJson, dump, read_key, read_value
+from moe_gateway.replies.loose_json import LooseJson, dump, load, read_key, read_value
 from moe_gateway.replies.scanner import Broken, Scanner, Wait
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -93,9 +91,9 @@ def _members(fields: dict[str, object]) -> str:
     arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), beside) or {}
     try:
         while isinstance(arguments, str):
-            arguments = json.loads(arguments, strict=False)
+            arguments = load(arguments)
         if isinstance(arguments, dict):
             return dump(arguments)[1:-1]
-    except (ValueError, RecursionError):
+    except ValueError:
         pass
     raise Broken

@@ -103,6 +103,21 @@ def read_value(scanner: Scanner) -> Wait[object]:
     return json.loads("".join(parts))
 
 
+def load(text: str) -> object:
+    """Like `json.loads`, for a text that is already whole."""
+    scanner = Scanner()
+    scanner.feed(text)
+    scanner.close(cut_off=False)
+    try:
+        next(read_value(scanner))
+    except StopIteration as done:
+        if scanner.position >= len(text.rstrip()):
+            return done.value
+    except Broken:
+        pass
+    raise ValueError("not JSON")
+
+
 def read_key(scanner: Scanner) -> Wait[str]:
     """Reads the colon too."""
     if (yield from scanner.skip_space()) not in ('"', "'"):

@@ -81,11 +81,8 @@ def _draft(text: str) -> tuple[Any, str]:
     import jsonschema
 
     schema = json.loads(text)
-    drafts = (
-        jsonschema.Draft7Validator,  # far quicker to check against than later drafts
-        jsonschema.Draft4Validator,
-        jsonschema.Draft3Validator,
-    )
+    # Checking against these is far quicker than against the later drafts.
+    drafts = (jsonschema.Draft7Validator, jsonschema.Draft4Validator)
     errors = []
     for draft in drafts:
         error = next(draft(draft.META_SCHEMA).iter_errors(schema), None)

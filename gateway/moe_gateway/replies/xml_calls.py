@@ -36,7 +36,9 @@ def peek_tag(scanner: Scanner, opener: str, at: int = 0) -> Wait[Tag | None]:
         if char in ("", "<") or end - start > _MAX_TAG_CHARS:
             return None
         end += 1
-    name = scanner.ahead(end)[start:].strip().strip("\"'")
+    name = scanner.ahead(end)[start:].strip()
+    if name[:1] == name[-1:] and name.startswith(('"', "'")):
+        name = name[1:-1]
     if not name or (char == "\n" and " " in name):
         return None
     return Tag(name, end + (char == ">"))
@@ -72,7 +74,7 @@ class FunctionReader:
 
     def _skip_repeat(self, opener: str, name: str) -> Wait[None]:
         tag = yield from peek_tag(self._scanner, opener, (yield from self._scanner.past_space()))
-        if tag and tag.name == name:
+        if tag and tag.name == name and (yield from self._scanner.char(tag.end)) in ("\n", "<"):
             self._scanner.take(tag.end)
 
     def _parameter(self, key: str) -> Wait[None]:

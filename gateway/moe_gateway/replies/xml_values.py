@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from moe_gateway.replies.loose_json import LooseJson, dump
+from moe_gateway.replies.loose_json import LooseJson, dump, load
 from moe_gateway.replies.parameters import type_name
 from moe_gateway.replies.scanner import Broken, Scanner, Wait
 
@@ -19,7 +19,7 @@ _MAX_LITERAL_CHARS = 200_000  # Python's parser needs several hundred times that
 def convert(text: str, types: frozenset[str]) -> str:
     """A value that fits no type is passed on, for the client to report to the model."""
     if types != {"string"}:
-        for read in (_read_json, _read_python):
+        for read in (_read_json, _read_python, load):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 result = dump(read(text.strip()))
                 if "string" not in types or _is_no_string(text, result, types):
@@ -82,7 +82,7 @@ class ValueWriter:
         if self._is_string:
             self._write('"')
         elif self._nested:
-            self._nested.finish(text, convert(text, self._types))
+            self._nested.finish(convert(text, self._types))
         else:
             self._write(self._key + convert(text, self._types))
         return text
@@ -97,7 +97,6 @@ class _Nested:
         self._write = write
         self._sent: list[str] = []
         self._reading = True
-        self._whole = False  # one value, and only white space after it
         self._scanner = Scanner()
         self._json = LooseJson(self._scanner, self._send)
         self._reader = self._read()
@@ -108,13 +107,9 @@ class _Nested:
             self._scanner.feed(text)
             next(self._reader, None)
 
-    def finish(self, text: str, converted: str) -> None:
+    def finish(self, converted: str) -> None:
         self._send(self._json.closers)
-        if converted == dump(text):
-            right = self._whole  # mended, where the stricter readers gave up
-        else:
-            right = json.loads("".join(self._sent)) == json.loads(converted)
-        if not right:
+        if json.loads("".join(self._sent)) != json.loads(converted):
             self._write(", " + self._key + converted)
 
     def _send(self, text: str) -> None:
@@ -124,7 +119,4 @@ class _Nested:
     def _read(self) -> Wait[None]:
         with suppress(Broken):
             yield from self._json.value()
-            self._whole = True
-            yield from self._scanner.skip_space()
-            self._whole = False
         self._reading = False
