@@ -26,6 +26,7 @@ from moe_gateway.replies import Demands, ReplyFormat, Tool, detect_format, guide
 RUNS = 5
 CODE = Path(json.decoder.__file__).read_text()[:4000]
 PROSE = (json.__doc__ or "")[:600]
+HTML = '<li class="row">\n  <a href="/docs">Read the manual</a>\n</li>\n' * 60
 THOUGHT = "The test fails because the decoder is missing, so I should look at that file first. " * 5
 STRING, INTEGER = {"type": "string"}, {"type": "integer", "minimum": 0}
 
@@ -43,6 +44,7 @@ def workloads(format: ReplyFormat) -> dict[str, tuple[Demands, str]]:
     ]
     read = format.render_calls([("read_file", {"path": "src/json/decoder.py", "limit": 200})])
     write = format.render_calls([("write_file", {"path": "src/json/decoder.py", "content": CODE})])
+    page = format.render_calls([("write_file", {"path": "index.html", "content": HTML})])
     step = record(title=STRING, minutes=INTEGER, state={"enum": ["open", "done"]})
     steps = [{"title": f"Review module {n}", "minutes": 5 * n, "state": "open"} for n in range(20)]
     plan = record(steps={"type": "array", "items": step})
@@ -53,7 +55,8 @@ def workloads(format: ReplyFormat) -> dict[str, tuple[Demands, str]]:
         "JSON object": (Demands(response_schema={"type": "object"}), json.dumps({"steps": steps})),
         "required, short call": (required, read),
         "required, reasoning and short call": (required, f"{THOUGHT}\n</think>\n\n{read}"),
-        "required, 4 kB file": (required, write),
+        "required, 4 kB of Python": (required, write),
+        "required, 4 kB of HTML": (required, page),
         "strict, prose and short call": (Demands(tools), f"{PROSE}\n\n{read}"),
     }
 

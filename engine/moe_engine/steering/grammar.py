@@ -11,6 +11,11 @@ from moe_engine.vocabulary import Vocabulary
 
 Mask = NDArray[np.uint32]
 
+# Groups of tokens that llguidance allows at a stroke where a lexeme takes all of a group. These are
+# its own, less the tokens that could complete a tag, so that they serve XML values as well as JSON
+# strings. A mask that has to try each of Qwen3.6's tokens takes 3.5 ms instead of 0.1.
+_SLICES = [rf'[^"\\>=\x00-\x1F\x7F]{length}' for length in ("{1,10}", "{1,30}", "+")]
+
 
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, n_logits: int) -> None:
@@ -22,6 +27,7 @@ class GrammarCompiler:
             pattern=vocabulary.word_pattern,
             eos_token=sorted(vocabulary.end_tokens),
             n_vocab=max(n_logits, len(vocabulary)),
+            slices=_SLICES,
         )
         allowed = np.arange(n_logits + -n_logits % 32) < n_logits
         allowed[list(vocabulary.end_tokens)] = False

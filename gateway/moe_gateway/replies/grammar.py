@@ -53,14 +53,15 @@ class ReplyGrammar:
         tokens = [self._tag(marker) for marker in markers if marker in self._special]
         # A marker's plain spelling must start calls too, because the parser cannot tell them apart.
         spelled = " | ".join(quoted(marker) for marker in markers)
+        choices = ["SPELLED", *(f"TAIL? {token}" for token in tokens)]
         self._rules += [
-            f"ANY: /(?s:.*)/\nSPELLED: {spelled}",
-            "TEXT: /(?s:.+)/ & ~(ANY SPELLED ANY)",
-            "spelled[lazy]: ANY SPELLED",
-            f"marked: {' | '.join(['spelled', *(f'TEXT? {token}' for token in tokens)])}",
+            f"SPELLED: /[^>]*/ ({spelled})",
+            "PART: /[^>]*>/ & ~SPELLED",  # text is cut at each >, for the worker's slices
+            "TAIL: /[^>]+/",
+            f"marked: {' | '.join(choices)}",
             r"MENTION: /[^\n<{\[]/",
         ]
-        self._replies = ["(marked MENTION)* (TEXT? | marked calls)"]
+        self._replies = ["(PART | marked MENTION)* (TAIL? | marked calls)"]
 
     def _tool(self, name: str, tool: Tool, enforce: bool) -> str:
         if self._format.body == "xml":

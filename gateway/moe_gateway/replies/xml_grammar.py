@@ -11,9 +11,14 @@ from moe_gateway.replies.schemas import Schema, Tool
 # Values are not escaped, so they must not hold what would end them.
 _TEXT = r"(/(?s:.*)/ & ~/(?s:.*)(<\/parameter>|<parameter=)(?s:.*)/)"
 _END = quoted("\n</parameter>\n")
+# xml_text is _TEXT and a closer, cut at each > and = so that masks come from the worker's slices.
+# XML_PLAIN is there because llguidance can prove only of so simple a lexeme that it takes a slice.
 SHARED_RULES = (
-    f'XML_TEXT: {_TEXT} "</parameter>\\n"',
-    r'xml_any: "<parameter=" /[^<>\n]{1,100}/ ">\n" XML_TEXT',
+    r"XML_PART: /[^>=\x00]*[>=]/ & ~/(?s:.*)(<\/parameter>|<parameter=)/",
+    r"XML_PLAIN: /[^>=\x00]*\x00/",
+    r'XML_LAST: /[^>=\x00]*/ "</parameter>"',
+    r'xml_text: (XML_PART | XML_PLAIN)* XML_LAST "\n"',
+    r'xml_any: "<parameter=" /[^<>\n]{1,100}/ ">\n" xml_text',
 )
 
 _MAX_UNORDERED = 64  # the bits of a rule's parameter
@@ -72,7 +77,7 @@ class FunctionGrammar:
         if "string" in self._parameters.types(key):
             branches = direct.get("anyOf") or direct.get("oneOf") or [direct]
             values = [self._value(f"{name}_{n}", self._direct(b)) for n, b in enumerate(branches)]
-            value = "XML_TEXT" if "XML_TEXT" in values else " | ".join(values)
+            value = "xml_text" if "xml_text" in values else " | ".join(values)
         else:
             value = self._json(schema)
         opener = quoted(f"<parameter={key}>\n")
@@ -87,7 +92,7 @@ class FunctionGrammar:
         if "string" not in types:
             return self._json(schema)
         if not (limits := self._string_limits(schema)):
-            return "XML_TEXT"
+            return "xml_text"
         self.rules.append(f"{name.upper()}: ({' & '.join([*limits, _TEXT])}) {_END}")
         others = sorted(types - {"string"}) if "type" in schema else []
         rest = {k: v for k, v in schema.items() if k not in _STRING_LIMITS} | {"type": others}
