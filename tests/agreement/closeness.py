@@ -1,0 +1,28 @@
+"""When two engines' logits count as the same.
+
+With f32 weights nothing is rounded, so every position must be close. With quantised weights both
+sides round activations, which costs 1 to 3% on these models and sometimes changes a router's
+choice, which costs up to 30% at that position. So there the median of each stretch of positions is
+held tightly, and single positions loosely.
+"""
+
+import numpy as np
+
+CHUNKS = (40, 33)  # the remaining tokens are decoded one by one
+EXACT = 1e-4
+ROUNDED_MEDIAN, ROUNDED_WORST = 0.05, 0.5
+
+
+def position_errors(found, expected):
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def assert_exact(found, expected):
+    assert position_errors(found, expected).max() < EXACT
+
+
+def assert_within_rounding(found, expected, chunks=CHUNKS, median=ROUNDED_MEDIAN):
+    errors = position_errors(found, expected)
+    medians = [np.median(stretch) for stretch in np.split(errors, np.cumsum(chunks))]
+    assert np.max(medians) < median
+    assert errors.max() < ROUNDED_WORST

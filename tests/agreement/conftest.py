@@ -1,0 +1,3 @@
+from tests.engine.backends import backend
+
+__all__ = ["backend"]
