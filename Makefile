@@ -1,0 +1,66 @@
+# make run                     serve; ARGS="--model FILE" passes flags on
+# make test                    run the tests; ARGS="-k name" passes flags on
+# make lint                    ruff and mypy
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+NATIVE_SOURCES := $(shell find engine/csrc engine/moe_engine/include -type f)
+
+# CUDA 13 needs NVIDIA's driver 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+                  | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -lt 580 ] && echo cuda12)
+INSTALLED := $(VENV)/.installed$(CUDA_EXTRA)
+TEST_INSTALLED := $(INSTALLED)-test
+
+comma := ,
+fail = { echo "$(1)" >&2; exit 1; }
+
+.PHONY: run install test lint prerequisites
+
+run: $(INSTALLED)
+	@exec $(BIN)/python -m moe_gateway $(ARGS)
+
+install: $(INSTALLED)
+
+test: $(TEST_INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(TEST_INSTALLED)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+$(INSTALLED): pyproject.toml $(NATIVE_SOURCES)
+	@$(MAKE) --no-print-directory prerequisites
+	@echo "Installing into $(VENV) and compiling the CPU kernels"
+	@$(PIP) install -q -e ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
+	@touch $@
+
+# The tests use torch on the CPU only, and PyPI's build brings gigabytes of CUDA libraries. So try
+# pip's local wheels and PyTorch's CPU index first.
+$(TEST_INSTALLED): pyproject.toml $(NATIVE_SOURCES)
+	@$(MAKE) --no-print-directory prerequisites
+	@echo "Installing into $(VENV), with the test tools, and compiling the CPU kernels"
+	@$(PIP) install -q --no-deps --no-index torch 2>/dev/null \
+	    || $(PIP) install -q --no-deps --retries 1 torch \
+	           --index-url https://download.pytorch.org/whl/cpu 2>/dev/null \
+	    || true
+	@$(PIP) install -q -e ".[test$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))]"
+	@touch $(INSTALLED) $@
+
+prerequisites:
+	@command -v $(firstword $(CXX)) >/dev/null \
+	    || $(call fail,There is no C++ compiler; install one (apt install g++) or set CXX)
+	@echo '#include <span>' | $(CXX) -std=c++20 -fsyntax-only -x c++ - 2>/dev/null \
+	    || $(call fail,$(CXX) cannot compile C++20; install g++ 10 or later and set CXX to it)
+	@$(PIP) --version >/dev/null 2>&1 || { \
+	    $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	        || $(call fail,$(PYTHON) is missing or older than 3.11; install a newer one and add PYTHON=python3.12); \
+	    $(PYTHON) -c 'import venv, ensurepip' 2>/dev/null \
+	        || $(call fail,$(PYTHON) lacks its venv module; install it (apt install python3-venv)); \
+	    $(PYTHON) -m venv $(VENV); }
+	@test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" \
+	    || $(call fail,Python's C headers are missing; install them (apt install python3-dev))
