@@ -19,7 +19,19 @@ MAX_ARRAY_ITEMS = 4_000_000
 MAX_HEADER_BYTES = 256 << 20
 READ_BYTES = 1 << 20
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 _STRING, _ARRAY = 8, 9
 _U64 = struct.Struct("<Q")
 _AGAIN = "download it again"
@@ -113,7 +125,9 @@ class _Header:
         return start
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        return struct.unpack_from(f"<{count}{code}", self.data, self.skip(count * struct.calcsize(code)))
+        return struct.unpack_from(
+            f"<{count}{code}", self.data, self.skip(count * struct.calcsize(code))
+        )
 
     def count(self, what: str, most: int, code: str = "Q") -> int:
         count: int = self.numbers(code, 1)[0]
@@ -153,7 +167,7 @@ def _parse(header: _Header) -> GgufFile:
         shape = header.numbers("Q", header.count("dimensions in a tensor", 4, "I"))[::-1]
         entries.append((name, shape, header.numbers("I", 1)[0], header.numbers("Q", 1)[0]))
     alignment = file.value("general.alignment", int, 32)
-    if alignment < 8 or alignment % 8:
+    if alignment < 16 or alignment % 16:  # kernels load 16 bytes at a time
         raise file.damaged(f"its alignment is {alignment}")
     start = header.at + -header.at % alignment
     for name, shape, type_id, offset in entries:

@@ -1,0 +1,19 @@
+// Compiled once for each MOE_ISA. Nothing here may use the standard library's templates: the
+// linker would keep one copy, built for any of the instruction sets.
+#include "cpu/kernels.h"
+
+#include "cpu/attention.h"
+#include "cpu/deltanet.h"
+#include "cpu/multiply.h"
+
+#define MOE_TEXT(x) #x
+#define MOE_NAME(x) MOE_TEXT(x)
+
+namespace moe::MOE_ISA {
+
+extern const Kernels kernels = {
+    MOE_NAME(MOE_ISA), pack, multiply, dequantise, norm, swiglu, gate, add_scaled,
+    prepare_attention, attend, convolve, delta_rule,
+};
+
+}  // namespace moe::MOE_ISA

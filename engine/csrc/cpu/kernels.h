@@ -1,0 +1,63 @@
+// The single-threaded inner loops, which exist once for each instruction set.
+#pragma once
+#include "formats.h"
+#include "tables.h"
+
+namespace moe {
+
+// Half a span of int8 numbers, transposed so that a vector lane sums one group.
+// codes[i][lane] holds numbers 4i .. 4i + 3 of the group with lane = g / 2 + 4 * (g % 2).
+struct alignas(32) Packed {
+    u32 codes[4][8];
+    float scale[8];
+    float sum[8];  // of the codes; for weights, the minimum
+};
+
+MOE_INLINE int packed_count(int width) { return (width + SPAN - 1) / SPAN * 2; }
+
+// One row of activations. Float formats use the first form and the others the second.
+struct Input {
+    const float* values;
+    const Packed* packed;
+};
+
+struct Matrix {
+    const u8* data;
+    int format, rows, width;
+
+    __attribute__((always_inline)) Matrix slice(int first, int most) const {
+        u64 bytes = 0;
+        with_format(format, [&](auto f) { bytes = row_bytes<decltype(f)>(width); });
+        return {data + first * bytes, format, rows - first < most ? rows - first : most, width};
+    }
+};
+
+// Attention is cut at fixed positions, so that its sums do not depend on the batch.
+constexpr int ATTENTION_SPLIT = 512, MAX_QUERIES = 32, MAX_HEAD_DIM = 256;
+
+// Queries of one sequence and one KV head, against one split of its positions.
+struct AttentionTask {
+    const Attention* layer;
+    const float* queries;  // [rows, heads, dim], rotated and scaled
+    int first_row, rows, kv_head, split;
+    float* partials;  // [queries, dim + 8]: the weighted sum, the top score, the sum of weights
+};
+
+struct Kernels {
+    const char* name;
+    void (*pack)(const float* values, int width, Packed* out);
+    // out[input * stride + row]; `panel` has room for packed_count(width) a row.
+    void (*multiply)(Matrix weights, const Input* inputs, int count, float* out, int stride,
+                     Packed* panel);
+    void (*dequantise)(Matrix weights, float* out);
+    void (*norm)(const float* x, const float* weight, int width, float epsilon, float* out);
+    void (*swiglu)(const float* gate, const float* up, int count, float* out);
+    void (*gate)(const float* logits, int count, float* values);
+    void (*add_scaled)(float* total, const float* x, float factor, int count);
+    void (*prepare_attention)(const Attention& layer, int row, float* queries);
+    void (*attend)(const AttentionTask& task);
+    void (*convolve)(const Convolution& layer, int first_channel, int channels);
+    void (*delta_rule)(const DeltaRule& layer, int value_head);
+};
+
+}  // namespace moe

@@ -1,0 +1,154 @@
+// Quantised rows times int8 activations, with AVX2 or VNNI, summed in the order of formats.h.
+#pragma once
+#include "cpu/kernels.h"
+#include "cpu/unpack_avx2.h"
+
+namespace moe::MOE_ISA {
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool VNNI = true;
+MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) { return _mm256_dpbusd_epi32(total, w, x); }
+#else
+constexpr bool VNNI = false;
+MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) {
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+    return _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+#endif
+
+constexpr int TILE = 4;  // inputs that share one decoding of the weights
+constexpr int PREFETCH_BYTES = 2048;
+
+// VNNI takes unsigned weights only, so signed codes are moved up by 128.
+template <class F>
+constexpr int zero_of = F::SIGNED && VNNI ? 128 : F::ZERO;
+
+template <class F>
+MOE_INLINE __m256i group_dots(const Half& w, const Packed& x) {
+    __m256i total = _mm256_setzero_si256();
+    if constexpr (VNNI || F::SIGNED) {
+        for (int i = 0; i < 4; i++) total = dot4(total, w.codes[i], load32(x.codes[i]));
+        return total;
+    }
+    // Eight products of codes below 32 fit 16 bits, and four of codes below 64.
+    auto pairs = [&](int i) { return _mm256_maddubs_epi16(w.codes[i], load32(x.codes[i])); };
+    auto widen = [](__m256i v) { return _mm256_madd_epi16(v, _mm256_set1_epi16(1)); };
+    __m256i a = _mm256_add_epi16(pairs(0), pairs(1)), b = _mm256_add_epi16(pairs(2), pairs(3));
+    return F::ZERO < 32 ? widen(_mm256_add_epi16(a, b)) : _mm256_add_epi32(widen(a), widen(b));
+}
+
+template <class F>
+MOE_INLINE Floats accumulate(Floats total, const Half& w, const Packed& x) {
+    __m256 centred = _mm256_cvtepi32_ps(group_dots<F>(w, x)), sum = load(x.sum);
+    if constexpr (zero_of<F> != 0) centred = fma(splat(-zero_of<F>), sum, centred);
+    __m256 term = F::HAS_MINIMUM ? _mm256_fmsub_ps(w.scale, centred, w.minimum * sum) : w.scale * centred;
+    return fma(load(x.scale), term, total);
+}
+
+// Calls visit(index, parity, half) for each half span of a row.
+template <class F, class Visit>
+MOE_INLINE void decode_row(const u8* row, int width, Visit visit) {
+    constexpr int span_bytes = SPAN / F::WEIGHTS * F::BYTES;
+    auto decode = [&](const u8* span, int index) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            Half w{};
+            unpack(F{}, span, half, w);
+            transpose(w.codes);
+            if constexpr (F::SIGNED && VNNI)
+                for (auto& codes : w.codes) codes ^= _mm256_set1_epi8(-128);
+            visit(2 * index + half, half, w);
+        }
+    };
+    int spans = width / SPAN;
+    for (int s = 0; s < spans; s++, row += span_bytes) {
+        for (int at = 0; at < span_bytes; at += 64) __builtin_prefetch(row + PREFETCH_BYTES + at);
+        decode(row, s);
+    }
+    if (F::WEIGHTS < SPAN && width % SPAN) {
+        u8 padded[span_bytes] = {};
+        __builtin_memcpy(padded, row, row_bytes<F>(width % SPAN));
+        decode(padded, spans);
+    }
+}
+
+// `halves(row, visit)` supplies the weights.
+template <class F, int N, class Halves>
+MOE_INLINE void multiply_tile(int rows, Halves halves, const Input* inputs, float* out, int stride) {
+    const Packed* x[N];
+    for (int t = 0; t < N; t++) x[t] = inputs[t].packed;
+    for (int r = 0; r < rows; r++) {
+        Floats totals[TILE][2] = {};
+        halves(r, [&](int index, int half, const Half& w) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+            for (int t = 0; t < N; t++) totals[t][half] = accumulate<F>(totals[t][half], w, x[t][index]);
+        });
+        auto folded = [&](int t) { return totals[t % N][0] + totals[t % N][1]; };
+        float sums[TILE];
+        sum_four(folded(0), folded(1), folded(2), folded(3), sums);
+        for (int t = 0; t < N; t++) out[t * stride + r] = sums[t];
+    }
+}
+
+template <class F, class Halves>
+MOE_INLINE void multiply_tiles(int rows, Halves halves, const Input* inputs, int count, float* out,
+                               int stride) {
+    for (; count >= TILE; count -= TILE, inputs += TILE, out += TILE * stride)
+        multiply_tile<F, TILE>(rows, halves, inputs, out, stride);
+    if (count == 3) multiply_tile<F, 3>(rows, halves, inputs, out, stride);
+    if (count == 2) multiply_tile<F, 2>(rows, halves, inputs, out, stride);
+    if (count == 1) multiply_tile<F, 1>(rows, halves, inputs, out, stride);
+}
+
+template <class F>
+static void multiply_quantised(Matrix m, const Input* inputs, int count, float* out, int stride,
+                               Packed* panel) {
+    const u64 bytes = row_bytes<F>(m.width);
+    auto from_file = [=](int r, auto visit) __attribute__((always_inline)) {
+        decode_row<F>(m.data + r * bytes, m.width, visit);
+    };
+    if (count <= TILE) return multiply_tiles<F>(m.rows, from_file, inputs, count, out, stride);
+
+    static_assert(sizeof(Half) == sizeof(Packed));
+    Half* decoded = (Half*)panel;
+    const int halves = packed_count(m.width);
+    for (int r = 0; r < m.rows; r++)
+        from_file(r, [&](int index, int, const Half& w) { decoded[r * halves + index] = w; });
+    auto from_panel = [=](int r, auto visit) __attribute__((always_inline)) {
+        for (int i = 0; i < halves; i += 2) {
+            visit(i, 0, decoded[r * halves + i]);
+            visit(i + 1, 1, decoded[r * halves + i + 1]);
+        }
+    };
+    multiply_tiles<F>(m.rows, from_panel, inputs, count, out, stride);
+}
+
+// Rounds 128 activations.
+MOE_INLINE void pack_half(const float* x, Packed& out) {
+    __m256i codes[4];
+    for (int pair = 0; pair < 4; pair++) {
+        __m256i words[2];
+        for (int odd = 0; odd < 2; odd++) {
+            __m256 a = load(x + 32 * pair + 16 * odd), b = load(x + 32 * pair + 16 * odd + 8);
+            const __m256 sign = _mm256_set1_ps(-0.0f);
+            __m256 eight = _mm256_max_ps(_mm256_andnot_ps(sign, a), _mm256_andnot_ps(sign, b));
+            __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+            four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            Rounding rounding = int8_rounding(_mm_max_ss(four, _mm_movehdup_ps(four))[0]);
+            out.scale[pair + 4 * odd] = rounding.scale;
+            words[odd] = _mm256_packs_epi32(_mm256_cvtps_epi32(a * rounding.inverse),
+                                            _mm256_cvtps_epi32(b * rounding.inverse));
+        }
+        codes[pair] = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words[0], words[1]),
+                                                  _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    }
+    transpose(codes);
+    __m256i sums = _mm256_setzero_si256();
+    for (int i = 0; i < 4; i++) {
+        _mm256_storeu_si256((__m256i*)out.codes[i], codes[i]);
+        sums = dot4(sums, _mm256_set1_epi8(1), codes[i]);
+    }
+    store(out.sum, _mm256_cvtepi32_ps(sums));
+}
+
+}  // namespace moe::MOE_ISA

@@ -1,0 +1,237 @@
+#include "experts/cache.h"
+
+#include <algorithm>
+
+namespace moe {
+
+constexpr double HALF_LIFE = 16;  // steps
+// A promotion must be twice as hot as what it replaces, or it would not repay its bus time.
+constexpr double PROMOTION_MARGIN = 1;
+constexpr int MOST_WRITTEN_BACK = 64;  // each costs a RAM slot
+
+ExpertCache::ExpertCache(const std::vector<int>& pool_of_layer, const std::vector<u64>& slot_bytes,
+                         int experts_per_layer, int working_slots)
+    : working_slots_(working_slots) {
+    for (u64 bytes : slot_bytes) pools_.push_back({.slot_bytes = bytes});
+    int layers = pool_of_layer.size();
+    for (int layer = 0; layer < layers; layer++)
+        for (int index = 0; index < experts_per_layer; index++) {
+            // Unused experts have a fixed order, so a prompt that sweeps through them all keeps
+            // replacing the same few instead of flushing RAM.
+            double heat = -1000 - 1e-5 * (index * layers + layer);
+            Pool& pool = pools_.at(pool_of_layer[layer]);
+            pool.experts++;
+            pool.at[NOWHERE].insert({heat, int(entries_.size())});
+            entries_.push_back({pool_of_layer[layer], heat});
+        }
+}
+
+int ExpertCache::slot_count(Tier tier) const {
+    int count = 0;
+    for (const Pool& pool : pools_) count += pool.slots[tier];
+    return count;
+}
+
+int ExpertCache::cached_count(Tier tier) const {
+    int count = 0;
+    for (const Pool& pool : pools_) count += pool.at[BOTH].size() + pool.at[1 << tier].size();
+    return count;
+}
+
+ExpertCache::Place ExpertCache::place(int expert) const {
+    return Place((slot(VRAM, expert) != NO_SLOT) | (slot(RAM, expert) != NO_SLOT) << 1);
+}
+
+template <class Change>
+void ExpertCache::update(int expert, Change change) {
+    Entry& entry = entries_[expert];
+    Pool& pool = pools_[entry.pool];
+    auto node = pool.at[place(expert)].extract({entry.heat, expert});
+    change(entry);
+    node.value().first = entry.heat;
+    pool.at[place(expert)].insert(std::move(node));
+}
+
+void ExpertCache::next_step() { step_++; }
+
+void ExpertCache::touch(int expert, int steps_ago) {
+    double now = (double(step_) - steps_ago) / HALF_LIFE;
+    update(expert, [&](Entry& e) { e.heat = std::max(e.heat, now) + log2(1 + exp2(-fabs(e.heat - now))); });
+}
+
+int ExpertCache::coldest(const Ranking& ranking) const {
+    for (auto [heat, expert] : ranking)
+        if (!entries_[expert].holds) return expert;
+    return NONE;
+}
+
+int ExpertCache::hottest(const Ranking& ranking) const {
+    for (auto it = ranking.rbegin(); it != ranking.rend(); ++it)
+        if (!entries_[it->second].holds) return it->second;
+    return NONE;
+}
+
+// VRAM's coldest experts, the coldest first.
+std::vector<int> ExpertCache::cold_end(const Pool& pool, int count) const {
+    std::vector<int> experts;
+    auto a = pool.at[ONLY_VRAM].begin(), a_end = pool.at[ONLY_VRAM].end();
+    auto b = pool.at[BOTH].begin(), b_end = pool.at[BOTH].end();
+    while (int(experts.size()) < count && (a != a_end || b != b_end))
+        experts.push_back((b == b_end || (a != a_end && *a < *b) ? a++ : b++)->second);
+    return experts;
+}
+
+// An expert whose copy in RAM is not needed.
+int ExpertCache::spare_copy(const Pool& pool) const {
+    int expert = hottest(pool.at[BOTH]);
+    return expert != NONE && heat(expert) > pool.cold_line ? expert : NONE;
+}
+
+// Whether an expert that leaves VRAM deserves a slot in RAM.
+bool ExpertCache::worth_keeping(const Pool& pool, int expert) const {
+    if (!pool.free[RAM].empty() || spare_copy(pool) != NONE) return true;
+    int rival = coldest(pool.at[ONLY_RAM]);
+    return rival != NONE && heat(rival) < heat(expert);
+}
+
+int ExpertCache::victim(Tier tier, const Pool& pool) const {
+    if (tier == RAM) {
+        int expert = spare_copy(pool);
+        if (expert == NONE) expert = coldest(pool.at[ONLY_RAM]);
+        return expert != NONE ? expert : hottest(pool.at[BOTH]);
+    }
+    int copied = coldest(pool.at[BOTH]), sole = coldest(pool.at[ONLY_VRAM]);
+    if (sole == NONE || (copied != NONE && heat(copied) < heat(sole))) return copied;
+    if (!worth_keeping(pool, sole)) return sole;
+    return copied != NONE && heat(copied) <= pool.cold_line ? copied : NONE;
+}
+
+int ExpertCache::claim(Tier tier, Pool& pool) {
+    if (pool.free[tier].empty()) {
+        int expert = victim(tier, pool);
+        if (expert == NONE) return NO_SLOT;
+        drop(tier, expert);
+    }
+    int slot = pool.free[tier].back();
+    pool.free[tier].pop_back();
+    return slot;
+}
+
+int ExpertCache::admit(Tier tier, int expert) {
+    if (entries_[expert].moving) return NO_SLOT;
+    int slot = claim(tier, pools_[pool_of(expert)]);
+    if (slot != NO_SLOT) update(expert, [&](Entry& e) { e.slot[tier] = slot; });
+    return slot;
+}
+
+void ExpertCache::drop(Tier tier, int expert) {
+    pools_[pool_of(expert)].free[tier].push_back(slot(tier, expert));
+    update(expert, [&](Entry& e) { e.slot[tier] = NO_SLOT; });
+}
+
+std::vector<int> ExpertCache::worth_loading(int most) const {
+    std::vector<int> experts;
+    for (const Pool& pool : pools_) {
+        int room = pool.free[RAM].size();
+        for (auto it = pool.at[BOTH].rbegin(); room < most && it != pool.at[BOTH].rend(); ++it)
+            room += it->first > pool.cold_line;
+        for (auto it = pool.at[NOWHERE].rbegin(); room > 0 && it != pool.at[NOWHERE].rend(); ++it, room--) {
+            if (int(experts.size()) == most) return experts;
+            experts.push_back(it->second);
+        }
+    }
+    return experts;
+}
+
+bool ExpertCache::start_move(int expert, Tier to) {
+    Tier from = to == VRAM ? RAM : VRAM;
+    hold(expert);
+    int target = claim(to, pools_[pool_of(expert)]);
+    if (target == NO_SLOT) return release(expert), false;
+    entries_[expert].moving = true;
+    moves_.push_back({expert, from, to, slot(from, expert), target});
+    return true;
+}
+
+std::vector<Move> ExpertCache::start_moves(double bytes_up, double bytes_down) {
+    if (!moves_.empty()) return {};
+    for (Pool& pool : pools_) {
+        int ram_room = pool.slots[RAM] >= pool.experts ? pool.experts : pool.slots[RAM] - working_slots_;
+        double part = double(pool.experts) / entries_.size() / pool.slot_bytes;
+
+        int reserve = std::clamp(pool.slots[VRAM] / 16, 1, MOST_WRITTEN_BACK) - int(pool.free[VRAM].size());
+        std::vector<int> cold = cold_end(pool, reserve);
+        pool.cold_line = cold.empty() ? -INFINITY : heat(cold.back());
+        double budget = bytes_down * part;
+        for (int expert : cold) {
+            if (budget <= 0 || ram_room <= 0) break;
+            if (place(expert) == ONLY_VRAM && worth_keeping(pool, expert) && start_move(expert, RAM))
+                budget--, ram_room--;
+        }
+
+        // Budgets below one expert add up over the steps.
+        budget = bytes_up * part + fmod(step_ * 0.618034, 1.0);
+        for (; budget >= 1 && ram_room > 0; budget--, ram_room--) {
+            int expert = hottest(pool.at[ONLY_RAM]);
+            if (expert == NONE) break;
+            if (pool.free[VRAM].empty()) {
+                int rival = victim(VRAM, pool);
+                if (rival == NONE || heat(expert) < heat(rival) + PROMOTION_MARGIN) break;
+            }
+            start_move(expert, VRAM);
+        }
+    }
+    return moves_;
+}
+
+void ExpertCache::finish_moves() {
+    for (const Move& move : moves_)
+        update(move.expert, [&](Entry& e) { e.slot[move.to] = move.to_slot, e.moving = false, e.holds--; });
+    moves_.clear();
+}
+
+std::vector<Move> ExpertCache::resize(Tier tier, int index, int slots) {
+    Pool& pool = pools_.at(index);
+    std::vector<int>& free = pool.free[tier];
+    std::vector<Move> moves;
+    for (int slot = slots - 1; slot >= pool.slots[tier]; slot--) free.push_back(slot);
+    while (pool.slots[tier] - int(free.size()) > slots) {
+        int expert = tier == RAM ? victim(RAM, pool) : cold_end(pool, 1)[0];
+        if (tier == VRAM && place(expert) == ONLY_VRAM && worth_keeping(pool, expert))
+            moves.push_back({expert, VRAM, RAM, slot(VRAM, expert), admit(RAM, expert)});
+        drop(tier, expert);
+    }
+    std::erase_if(free, [&](int slot) { return slot >= slots; });
+    for (int expert = 0; slots < pool.slots[tier] && expert < int(entries_.size()); expert++) {
+        if (pool_of(expert) != index || slot(tier, expert) < slots) continue;
+        moves.push_back({expert, tier, tier, slot(tier, expert), free.back()});
+        entries_[expert].slot[tier] = free.back();
+        free.pop_back();
+    }
+    pool.slots[tier] = slots;
+    return moves;
+}
+
+bool ExpertCache::consistent() const {
+    for (int index = 0; index < int(pools_.size()); index++) {
+        const Pool& pool = pools_[index];
+        for (Tier tier : {VRAM, RAM}) {
+            std::vector<int> owned = pool.free[tier];
+            for (const Entry& e : entries_)
+                if (e.pool == index && e.slot[tier] != NO_SLOT) owned.push_back(e.slot[tier]);
+            for (const Move& move : moves_)
+                if (move.to == tier && pool_of(move.expert) == index) owned.push_back(move.to_slot);
+            std::sort(owned.begin(), owned.end());
+            if (int(owned.size()) != pool.slots[tier]) return false;
+            for (int slot = 0; slot < pool.slots[tier]; slot++)
+                if (owned[slot] != slot) return false;
+        }
+    }
+    for (int expert = 0; expert < int(entries_.size()); expert++) {
+        const Entry& e = entries_[expert];
+        if (e.holds != e.moving || !pools_[e.pool].at[place(expert)].count({e.heat, expert})) return false;
+    }
+    return true;
+}
+
+}  // namespace moe

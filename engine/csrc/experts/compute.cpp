@@ -1,0 +1,129 @@
+#include "experts/compute.h"
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+
+#include "spin.h"
+
+namespace moe {
+
+constexpr int WAVE_EXPERTS = 16;  // computed together, while the next wave is read
+constexpr int WAVE_PAIRS = 512;   // bounds the buffers, unless one expert has more
+
+template <class T>
+static T* at_least(std::vector<T>& buffer, size_t size) {
+    if (buffer.size() < size) buffer.resize(size);
+    return buffer.data();
+}
+
+void Choices::assign(int first_expert, int expert_count, const int* chosen, int pair_count) {
+    pairs_.resize(pair_count);
+    std::iota(pairs_.begin(), pairs_.end(), 0);
+    std::sort(pairs_.begin(), pairs_.end(), [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
+    all.clear();
+    for (int start = 0, end = 0; start < pair_count; start = end) {
+        int index = chosen[pairs_[start]];
+        if (index < 0 || index >= expert_count) throw std::logic_error("the router chose no valid expert");
+        while (end < pair_count && chosen[pairs_[end]] == index) end++;
+        all.push_back({first_expert + index, {&pairs_[start], size_t(end - start)}});
+    }
+}
+
+std::vector<int> experts_of(std::span<const Choice> choices) {
+    std::vector<int> experts;
+    for (const Choice& choice : choices) experts.push_back(choice.expert);
+    return experts;
+}
+
+static std::span<const Choice> take_wave(std::span<const Choice>& left) {
+    size_t count = 0, pairs = 0;
+    while (count < left.size() && count < WAVE_EXPERTS) {
+        pairs += left[count].pairs.size();
+        if (count && pairs > WAVE_PAIRS) break;
+        count++;
+    }
+    auto wave = left.first(count);
+    left = left.subspan(count);
+    return wave;
+}
+
+void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, const int* chosen,
+                                const float* weights, float scale, bool decoding) {
+    const int first = layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
+    choices_.assign(first, store_.experts_per_layer, chosen, rows * used_);
+    if (decoding)
+        for (const Choice& choice : choices_.all) store_.count_use(choice.expert);
+    double seconds_before = seconds;
+    u64 bytes_before = bytes;
+
+    std::span<const Choice> left = choices_.all, wave = take_wave(left);
+    auto lease = std::make_unique<Lease>(store_, experts_of(wave));
+    set_input(u, rows, hidden);
+    while (!wave.empty()) {
+        auto next = take_wave(left);
+        auto next_lease = std::make_unique<Lease>(store_, experts_of(next));
+        std::span<const int> pairs(wave.front().pairs.begin(), wave.back().pairs.end());
+        float* results = at_least(results_, pairs.size() * hidden);
+        compute(wave, results);
+        int parts = pairs.size() > 64 ? cpu_.pool.size() : 1;
+        cpu_.pool.run(parts, [&](int part) {
+            for (size_t i = 0; i < pairs.size(); i++)
+                if (i64 row = pairs[i] / used_; row % parts == part)
+                    cpu_.kernels.add_scaled(x + row * hidden, results + i * hidden, scale * weights[pairs[i]], hidden);
+        });
+        wave = next, lease = std::move(next_lease);
+    }
+    if (decoding) decode_seconds += seconds - seconds_before, decode_bytes += bytes - bytes_before;
+}
+
+void ExpertCompute::compute(std::span<const Choice> choices, float* out) {
+    std::vector<Work> ready, late;
+    for (const Choice& choice : choices) {
+        (store_.loading(choice.expert) ? late : ready).push_back({&choice, out});
+        out += choice.pairs.size() * store_.layout(choice.expert).parts[2].rows;
+    }
+    run(ready);
+    for (const Work& work : late) {
+        store_.await(work.choice->expert);
+        run({work});
+    }
+}
+
+void ExpertCompute::run(std::vector<Work> works) {
+    if (works.empty()) return;
+    double start = now_seconds();
+    gathered_.clear();
+    for (Work& work : works) {
+        work.first = gathered_.size();
+        for (int pair : work.choice->pairs) gathered_.push_back(input_.inputs()[pair / used_]);
+        for (int part = 0; part < 3; part++) work.parts[part] = store_.matrix_in_ram(work.choice->expert, part);
+        bytes += store_.cache.slot_bytes(work.choice->expert);
+    }
+    const int width = works[0].parts[0].rows, hidden = works[0].parts[2].rows;
+    float* gate = at_least(gate_, gathered_.size() * width);
+    float* up = at_least(up_, gathered_.size() * width);
+
+    // Long slices stream better, but each thread needs several to finish with the others.
+    const int slice = int(works.size()) < cpu_.pool.size() ? 16 : 32, slices = width / slice;
+    cpu_.pool.run(works.size() * slices, [&](int task) {
+        const Work& work = works[task / slices];
+        int row = task % slices * slice, count = work.choice->pairs.size();
+        size_t at = size_t(work.first) * width + row;
+        cpu_.multiply(work.parts[0].slice(row, slice), &gathered_[work.first], count, gate + at, width);
+        cpu_.multiply(work.parts[1].slice(row, slice), &gathered_[work.first], count, up + at, width);
+        for (int t = 0; t < count; t++, at += width) cpu_.kernels.swiglu(gate + at, up + at, slice, up + at);
+    });
+    middle_.assign(cpu_, up, gathered_.size(), width);
+
+    const int down_slice = 4 * slice, down_slices = (hidden + down_slice - 1) / down_slice;
+    cpu_.pool.run(works.size() * down_slices, [&](int task) {
+        const Work& work = works[task / down_slices];
+        int row = task % down_slices * down_slice;
+        cpu_.multiply(work.parts[2].slice(row, down_slice), middle_.inputs() + work.first,
+                      work.choice->pairs.size(), work.out + row, hidden);
+    });
+    seconds += now_seconds() - start;
+}
+
+}  // namespace moe

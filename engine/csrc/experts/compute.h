@@ -1,0 +1,66 @@
+// Routed experts on CPU threads, straight from their RAM slots.
+#pragma once
+#include <span>
+#include <vector>
+
+#include "cpu/ops.h"
+#include "experts/store.h"
+
+namespace moe {
+
+// An expert and the pairs that chose it, in order. A pair is row * experts_used + choice.
+struct Choice {
+    int expert;
+    std::span<const int> pairs;
+};
+
+// A layer's routing, regrouped by expert in ascending order.
+class Choices {
+public:
+    void assign(int first_expert, int expert_count, const int* chosen, int pair_count);
+    std::vector<Choice> all;
+
+private:
+    std::vector<int> pairs_;
+};
+
+std::vector<int> experts_of(std::span<const Choice> choices);
+
+class ExpertCompute {
+public:
+    ExpertCompute(Cpu& cpu, ExpertStore& store, int used) : cpu_(cpu), store_(store), used_(used) {}
+
+    // The whole layer without a GPU: x += scale * weight * expert(u), in the experts' order.
+    void add_experts(int layer, float* x, const float* u, int rows, const int* chosen,
+                     const float* weights, float scale, bool decoding);
+
+    void set_input(const float* u, int rows, int hidden) { input_.assign(cpu_, u, rows, hidden); }
+
+    // Writes one row of `out` for each pair, in order. The experts must be acquired and not in
+    // VRAM alone. Those that are still being read go last.
+    void compute(std::span<const Choice> choices, float* out);
+
+    double seconds = 0;  // spent computing, without the waits for the disk
+    u64 bytes = 0;       // of the experts computed in that time
+    u64 decode_bytes = 0;
+    double decode_seconds = 0;
+
+private:
+    struct Work {
+        const Choice* choice;
+        float* out;
+        int first;  // row in `gate_` and `up_`
+        Matrix parts[3];
+    };
+    void run(std::vector<Work> works);
+
+    Cpu& cpu_;
+    ExpertStore& store_;
+    int used_;
+    Choices choices_;
+    Activations input_, middle_;
+    std::vector<Input> gathered_;
+    std::vector<float> gate_, up_, results_;
+};
+
+}  // namespace moe

@@ -1,0 +1,125 @@
+#include "experts/service.h"
+
+#include "spin.h"
+
+namespace moe {
+
+static u32 read_ticket(const u32& ticket) { return __atomic_load_n(&ticket, __ATOMIC_ACQUIRE); }
+static void write_ticket(u32& ticket, u32 value) { __atomic_store_n(&ticket, value, __ATOMIC_RELEASE); }
+
+ExpertService::ExpertService(Cpu& cpu, ExpertStore& store, ExpertCompute& compute, Mailbox* mailbox,
+                             int used, double upload_share, double timeout_seconds)
+    : split(upload_share), cpu_(cpu), store_(store), compute_(compute), box_(*mailbox), used_(used),
+      timeout_seconds_(timeout_seconds), thread_([this] { work(); }) {}
+
+ExpertService::~ExpertService() {
+    state_ = STOPPING;
+    state_.notify_all();
+    thread_.join();
+}
+
+void ExpertService::begin(int rows, int layers) {
+    if (state_ != IDLE || rows < 1 || rows > MAX_ROWS) throw std::logic_error("cannot begin this step");
+    rows_ = rows, layers_ = layers;
+    state_ = SERVING;
+    state_.notify_all();
+}
+
+void ExpertService::finish() {
+    state_.wait(SERVING);
+    if (read_ticket(box_.timed_out)) throw StallError("the GPU gave up waiting for the host");
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ExpertService::work() {
+    for (;;) {
+        if (!spin_until([&] { return state_ != IDLE; }, 0.002)) state_.wait(IDLE);
+        if (state_ == STOPPING) return;
+        cpu_.pool.wake();
+        try {
+            for (int i = 0; i < layers_; i++) await_request(), serve_layer();
+        } catch (...) {
+            failure_ = std::current_exception();
+        }
+        int serving = SERVING;
+        state_.compare_exchange_strong(serving, IDLE);
+        state_.notify_all();
+    }
+}
+
+void ExpertService::await_request() {
+    ticket_++;
+    for (int row = 0; row < rows_; row++) {
+        auto posted = [&] { return read_ticket(box_.requested[row]) == ticket_ || state_ == STOPPING; };
+        if (!spin_until(posted, timeout_seconds_) || state_ == STOPPING)
+            throw StallError("the GPU stopped answering");
+    }
+    if (u64 bytes = std::exchange(uploading_bytes_, 0)) {
+        double seconds = box_.upload_nanoseconds * 1e-9;
+        split.bus.record(bytes, seconds);
+        bus_bytes += bytes, bus_seconds += seconds;
+    }
+}
+
+void ExpertService::serve_layer() {
+    const int first = box_.layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
+    choices_.assign(first, store_.experts_per_layer, box_.experts, rows_ * used_);
+    for (const Choice& choice : choices_.all) store_.count_use(choice.expert);
+    // Nothing is evicted between here and the next request, by when the GPU is done with its slots.
+    Lease lease(store_, experts_of(choices_.all));
+    std::vector<Choice> on_cpu;
+    write_plan(on_cpu);
+    write_ticket(box_.planned, ticket_);
+    if (on_cpu.empty()) return;
+
+    double start = now_seconds(), seconds = compute_.seconds;
+    u64 bytes = compute_.bytes;
+    bool reads_disk = std::ranges::any_of(on_cpu, [&](const Choice& c) { return store_.loading(c.expert); });
+    try {
+        compute_.set_input(activations_of(&box_), rows_, hidden);
+        compute_.compute(on_cpu, results_of(&box_, hidden));
+    } catch (const ReadError&) {
+        failure_ = std::current_exception();  // the graph must still be led to its end
+    }
+    write_ticket(box_.computed, ticket_);
+    compute_.decode_seconds += compute_.seconds - seconds, compute_.decode_bytes += compute_.bytes - bytes;
+    if (!reads_disk) split.cpu.record(compute_.bytes - bytes, now_seconds() - start);
+}
+
+void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
+    ExpertCache& cache = store_.cache;
+    Plan& plan = box_.plan;
+    u32 jobs = 0;
+    auto add_job = [&](const Choice& choice, u64 source) {
+        Job& job = plan.jobs[jobs++];
+        job.slot = (u8*)store_.address(VRAM, choice.expert).own;
+        job.source = (const u8*)source;
+        for (int part = 0; part < 3; part++) job.offsets[part] = store_.part_offset(choice.expert, part);
+        job.count = choice.pairs.size();
+        for (u32 i = 0; i < job.count; i++) plan.cpu_result[job.pairs[i] = choice.pairs[i]] = 0;
+    };
+
+    std::vector<Choice> hits, misses;
+    for (const Choice& choice : choices_.all) {
+        if (cache.slot(VRAM, choice.expert) != NO_SLOT) hits.push_back(choice);
+        else (store_.loading(choice.expert) ? on_cpu : misses).push_back(choice);
+    }
+    std::ranges::sort(misses, [&](auto& a, auto& b) { return cache.heat(a.expert) > cache.heat(b.expert); });
+    u32 wanted = split.uploads(misses.size());
+    for (const Choice& choice : misses) {
+        if (jobs < wanted && cache.admit(VRAM, choice.expert) != NO_SLOT) {
+            add_job(choice, store_.address(RAM, choice.expert).on_gpu);
+            uploading_bytes_ += cache.slot_bytes(choice.expert);
+        } else {
+            on_cpu.push_back(choice);
+        }
+    }
+    uploads += plan.upload_count = jobs;
+    for (const Choice& choice : hits) add_job(choice, 0);
+    plan.job_count = jobs;
+    plan.cpu_pair_count = 0;
+    for (const Choice& choice : on_cpu)
+        for (int pair : choice.pairs) plan.cpu_result[pair] = ++plan.cpu_pair_count;
+}
+
+}  // namespace moe

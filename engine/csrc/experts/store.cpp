@@ -1,0 +1,108 @@
+#include "experts/store.h"
+
+namespace moe {
+
+static std::vector<int> pools_of(const std::vector<LayerLayout>& layers) {
+    std::vector<int> pools;
+    for (const LayerLayout& layer : layers) pools.push_back(layer.pool);
+    return pools;
+}
+
+ExpertStore::ExpertStore(Reader& reader, std::vector<LayerLayout> layers,
+                         const std::vector<u64>& slot_bytes, int experts_per_layer, int working_slots)
+    : cache(pools_of(layers), slot_bytes, experts_per_layer, working_slots),
+      experts_per_layer(experts_per_layer),
+      reader_(reader),
+      layers_(std::move(layers)),
+      slots_(slot_bytes.size()),
+      reads_(layers_.size() * experts_per_layer),
+      loading_(reads_.size()) {}
+
+SlotAddress ExpertStore::address(Tier tier, int expert) const {
+    return slots_[cache.pool_of(expert)][tier].at(cache.slot(tier, expert));
+}
+
+u32 ExpertStore::part_offset(int expert, int index) const {
+    const Part& part = layout(expert).parts[index];
+    return part.slot_offset + (part.file_offset + expert % experts_per_layer * part.file_stride) % SECTOR;
+}
+
+Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
+    const Part& part = layout(expert).parts[index];
+    return {(const u8*)address(RAM, expert).own + part_offset(expert, index), part.format, part.rows, part.width};
+}
+
+void ExpertStore::count_use(int expert) {
+    cache.touch(expert);
+    if (cache.slot(VRAM, expert) != NO_SLOT) hits.vram++;
+    else if (cache.slot(RAM, expert) != NO_SLOT) hits.ram++;
+    else hits.disk++;
+}
+
+void ExpertStore::acquire(const std::vector<int>& experts) {
+    for (int expert : experts) cache.hold(expert);
+    for (int expert : experts) {
+        if (cache.slot(VRAM, expert) != NO_SLOT || cache.slot(RAM, expert) != NO_SLOT) continue;
+        if (cache.admit(RAM, expert) == NO_SLOT) {
+            release(experts);
+            throw std::logic_error("more experts are held than RAM has slots");
+        }
+        u8* slot = (u8*)address(RAM, expert).own;
+        reads_[expert] = {};
+        loading_[expert] = true;
+        for (const Part& part : layout(expert).parts) {
+            u64 offset = part.file_offset + expert % experts_per_layer * part.file_stride;
+            reader_.submit(reads_[expert], offset, part.bytes, slot + part.slot_offset);
+        }
+    }
+}
+
+// Waits for an expert's reads, and forgets it if they failed.
+int ExpertStore::settle(int expert) {
+    if (!loading_[expert]) return 0;
+    loading_[expert] = false;
+    int error = reader_.wait(reads_[expert]);
+    if (error) cache.drop(RAM, expert);
+    return error;
+}
+
+void ExpertStore::await(int expert) { reader_.check(settle(expert)); }
+
+void ExpertStore::release(const std::vector<int>& experts) {
+    for (int expert : experts) settle(expert), cache.release(expert);
+}
+
+int ExpertStore::warm(int most) {
+    std::vector<int> experts = cache.worth_loading(most);
+    Lease lease(*this, experts);
+    for (int expert : experts) await(expert);
+    return experts.size();
+}
+
+std::vector<Copy> ExpertStore::copies(const std::vector<Move>& moves) const {
+    std::vector<Copy> copies;
+    for (const Move& move : moves) {
+        const auto& slots = slots_[cache.pool_of(move.expert)];
+        copies.push_back({slots[move.to].at(move.to_slot).own, slots[move.from].at(move.from_slot).own,
+                          cache.slot_bytes(move.expert)});
+    }
+    return copies;
+}
+
+std::vector<Copy> ExpertStore::start_moves(double bytes_up, double bytes_down) {
+    return copies(cache.start_moves(bytes_up, bytes_down));
+}
+
+void ExpertStore::grow(Tier tier, int pool, const std::vector<SlotAddress>& added) {
+    std::vector<SlotAddress>& slots = slots_.at(pool)[tier];
+    slots.insert(slots.end(), added.begin(), added.end());
+    cache.resize(tier, pool, slots.size());
+}
+
+std::vector<Copy> ExpertStore::shrink(Tier tier, int pool, int slots) {
+    std::vector<Copy> needed = copies(cache.resize(tier, pool, slots));
+    slots_[pool][tier].resize(slots);
+    return needed;
+}
+
+}  // namespace moe

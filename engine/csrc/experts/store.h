@@ -1,0 +1,91 @@
+// Where each expert's bytes are: in the file, and in the slots that the cache has assigned.
+#pragma once
+#include <array>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "experts/cache.h"
+#include "reader.h"
+
+namespace moe {
+
+// The gate, up or down matrices of one layer's experts.
+struct Part {
+    int format, rows, width;
+    u64 file_offset, file_stride, bytes;
+    u64 slot_offset;  // of the sectors that hold it; a slot is laid out alike in both tiers
+};
+
+struct LayerLayout {
+    int pool;
+    std::array<Part, 3> parts;
+};
+
+struct SlotAddress {
+    u64 own, on_gpu;  // these differ only for RAM, and only on some drivers
+};
+
+struct Copy {
+    u64 target, source, bytes;
+};
+
+struct Hits {
+    u64 vram = 0, ram = 0, disk = 0;
+};
+
+// One caller at a time.
+class ExpertStore {
+public:
+    ExpertStore(Reader& reader, std::vector<LayerLayout> layers, const std::vector<u64>& slot_bytes,
+                int experts_per_layer, int working_slots);
+
+    ExpertCache cache;
+    Hits hits;
+    const int experts_per_layer;
+
+    const LayerLayout& layout(int expert) const { return layers_.at(expert / experts_per_layer); }
+    SlotAddress address(Tier tier, int expert) const;
+    u32 part_offset(int expert, int part) const;
+    Matrix matrix_in_ram(int expert, int part) const;
+
+    // Records that decoding selected this expert.
+    void count_use(int expert);
+
+    // Holds these experts, and starts to read those that are in neither tier.
+    void acquire(const std::vector<int>& experts);
+    bool loading(int expert) const { return loading_[expert]; }
+    void await(int expert);  // throws ReadError
+    void release(const std::vector<int>& experts);
+
+    int warm(int most);  // reads experts into spare RAM; gives their number
+    std::vector<Copy> start_moves(double bytes_up, double bytes_down);
+
+    void grow(Tier tier, int pool, const std::vector<SlotAddress>& slots);
+    std::vector<Copy> shrink(Tier tier, int pool, int slots);
+
+private:
+    int settle(int expert);
+    std::vector<Copy> copies(const std::vector<Move>& moves) const;
+
+    Reader& reader_;
+    std::vector<LayerLayout> layers_;
+    std::vector<std::array<std::vector<SlotAddress>, 2>> slots_;  // [pool][tier][slot]
+    std::vector<ReadGroup> reads_;
+    std::vector<char> loading_;
+};
+
+// Keeps experts acquired until it goes out of scope.
+class Lease {
+public:
+    Lease(ExpertStore& store, std::vector<int> experts) : store_(store), experts_(std::move(experts)) {
+        store_.acquire(experts_);
+    }
+    ~Lease() { store_.release(experts_); }
+    Lease(const Lease&) = delete;
+
+private:
+    ExpertStore& store_;
+    std::vector<int> experts_;
+};
+
+}  // namespace moe

@@ -1,0 +1,61 @@
+// Parallel reads of the model file that stay out of the page cache.
+#pragma once
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "exact.h"
+
+namespace moe {
+
+constexpr u64 SECTOR = 4096;
+
+struct ReadError : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// Counts a set of reads. It must outlive them.
+struct ReadGroup {
+    int pending = 0, error = 0;
+};
+
+class Reader {
+public:
+    Reader(const std::string& path, int threads, bool try_direct);
+    ~Reader();
+
+    // Reads the whole sectors around the range. `buffer` is aligned to SECTOR, and the first byte
+    // of the range lands at `offset % SECTOR`.
+    void submit(ReadGroup& group, u64 offset, u64 length, u8* buffer);
+    int wait(ReadGroup& group);  // gives an errno value, or 0
+    void check(int error) const;
+
+    bool direct() const { return direct_; }
+    u64 bytes_read();
+    double busy_seconds();
+
+private:
+    struct Read {
+        ReadGroup* group;
+        u64 start, needed;
+        u8* buffer;
+    };
+    int perform(const Read& read) const;
+    void work();
+
+    int fd_ = -1;
+    bool direct_ = false, stopping_ = false;
+    std::mutex mutex_;
+    std::condition_variable submitted_, finished_;
+    std::deque<Read> queue_;
+    int in_flight_ = 0;
+    u64 bytes_ = 0;
+    double busy_seconds_ = 0, busy_since_ = 0;
+    std::vector<std::thread> threads_;
+};
+
+}  // namespace moe

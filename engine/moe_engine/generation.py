@@ -1,0 +1,112 @@
+"""One request, from its prompt to its last token."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from moe_engine.errors import UserError
+from moe_engine.protocol import (
+    MAX_TOP_LOGPROBS,
+    Event,
+    Finished,
+    FinishReason,
+    Generate,
+    Progress,
+    Token,
+)
+from moe_engine.sampling import NO_TOKEN, Draw, Logits, Sampler, log_probabilities
+from moe_engine.sequences import Sequence
+from moe_engine.steering import Steering
+
+Send = Callable[[Event], None]
+
+
+def check_request(request: Generate, vocab: int, context: int) -> None:
+    """The gateway checks these too. Here they keep kernels inside their buffers."""
+    if not 0 < len(request.prompt) <= context:
+        raise UserError(f"the prompt has {len(request.prompt):,} tokens; send 1 to {context:,}")
+    tokens = [*request.prompt, *request.forced, *request.sampling.logit_bias]
+    if min(tokens) < 0 or max(tokens) >= vocab:
+        raise UserError(f"a token id is outside the vocabulary; use 0 to {vocab - 1:,}")
+    if not 0 <= (request.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+        raise UserError(f"top_logprobs is {request.top_logprobs}; use 0 to {MAX_TOP_LOGPROBS}")
+
+
+class Generation:
+    def __init__(
+        self, request: Generate, sequence: Sequence, steering: Steering, context: int, send: Send
+    ) -> None:
+        self.request, self.sequence = request, sequence
+        self.tokens = list(request.prompt)  # and the reply so far
+        self.cached_tokens = len(sequence.tokens)
+        self.finished = False
+        self._steering, self._context, self._send = steering, context, send
+        self._sampler = Sampler(request.sampling, request.prompt, steering.banned)
+        self._scored = 0
+        self._started = time.perf_counter()
+        self._first_token_at: float | None = None
+
+    @property
+    def unread(self) -> list[int]:
+        return self.tokens[len(self.sequence.tokens) :]
+
+    def report_progress(self, done_tokens: int) -> None:
+        self._send(
+            Progress(id=self.request.id, cached_tokens=self.cached_tokens, done_tokens=done_tokens)
+        )
+
+    def score(self, rows: Logits) -> None:
+        """Takes the logits of the prompt's next positions."""
+        if self.finished:
+            return
+        following = self.tokens[self._scored + 1 : self._scored + 1 + len(rows)]
+        top = self.request.top_logprobs or 0
+        scores = [
+            log_probabilities(row, token, top) for row, token in zip(rows, following, strict=True)
+        ]
+        self._scored += len(rows)
+        self._send(
+            Progress(id=self.request.id, cached_tokens=0, done_tokens=self._scored, scores=scores)
+        )
+
+    def draw(self) -> Draw:
+        constraint = self._steering.constraint()
+        return self._sampler.draw(constraint.mask, constraint.forced)
+
+    def accept(self, token: int, logits: Callable[[], Logits]) -> None:
+        request = self.request
+        if self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
+            self.report_progress(len(request.prompt))
+        if request.max_tokens <= 0 or len(self.tokens) >= self._context:
+            return self.finish("length")
+        if token == NO_TOKEN:
+            return self.finish(
+                "error",
+                "no token could be chosen: the request rules them all out, or the model's weights are damaged",
+            )
+        top = request.top_logprobs
+        logprobs = None if top is None else log_probabilities(logits(), token, top)
+        self._send(Token(id=request.id, token=token, logprobs=logprobs))
+        self.tokens.append(token)
+        self._sampler.accept(token)
+        if ending := self._steering.accept(token):
+            self.finish(*ending)
+        elif len(self.tokens) >= self._context:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, detail: str = "") -> None:
+        now = time.perf_counter()
+        first = self._first_token_at or now
+        self.finished = True
+        self._send(
+            Finished(
+                id=self.request.id,
+                reason=reason,
+                detail=detail,
+                cached_tokens=self.cached_tokens,
+                prompt_seconds=first - self._started,
+                decode_seconds=now - first,
+            )
+        )

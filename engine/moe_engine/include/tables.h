@@ -1,0 +1,56 @@
+// What Python hands to kernels on both devices. Every field takes 8 bytes, so that Python writes
+// these as plain lists of numbers in field order.
+#pragma once
+#include "exact.h"
+
+namespace moe {
+
+// One token of a batch. A sequence's rows are neighbours, in order.
+struct Row {
+    i64 position;
+    i64 before, after;  // rows of the same sequence in this call
+    u8* const* pages;   // the sequence's KV pages
+    u8* state;          // its recurrent state, for all layers
+    u8* snapshot;       // if not null, also gets the state as it is after this row
+};
+
+struct Attention {
+    const Row* rows;
+    float* out;    // [rows, heads, dim]
+    const float* q;  // [rows, heads, dim], or [rows, heads, 2, dim] with each head's gate second
+    const float *k, *v;            // [rows, kv_heads, dim]
+    const float *q_norm, *k_norm;  // [dim], or null
+    const float* frequencies;      // [rotated / 2]
+    i64 count, heads, kv_heads, dim;
+    i64 rotated;   // the leading dimensions of a head that RoPE turns
+    i64 adjacent;  // it pairs i with i + 1, instead of with i + rotated / 2
+    i64 gated;
+    i64 kv_format, page_offset;
+    double scale, epsilon;
+};
+
+constexpr int CONV_TAPS = 4;
+
+struct Convolution {
+    const Row* rows;
+    float* out;
+    const float* x;     // [rows, channels]
+    const float* taps;  // [channels, CONV_TAPS]
+    i64 count, channels;
+    i64 state_offset;  // of [CONV_TAPS - 1, channels], the oldest first
+};
+
+constexpr int DELTA_DIM = 128;
+
+struct DeltaRule {
+    const Row* rows;
+    float* out;                 // [rows, value_heads, DELTA_DIM]
+    const float* qkv;           // [rows, 2 * key_heads + value_heads, DELTA_DIM]
+    const float *alpha, *beta;  // [rows, value_heads]
+    const float *decay, *bias;  // [value_heads]
+    i64 count, key_heads, value_heads;
+    i64 state_offset;  // of [value_heads, value, key]
+    double epsilon;
+};
+
+}  // namespace moe

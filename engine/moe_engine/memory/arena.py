@@ -1,0 +1,86 @@
+"""A memory limit that everything on one device shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Protocol
+
+from moe_engine.memory.base import Block, Memory, mebibytes
+
+
+class OutOfMemory(Exception):
+    pass
+
+
+class Lender(Protocol):
+    """A cache that takes what nobody else needs."""
+
+    nbytes: int
+    least_bytes: int
+
+    def shrink(self, nbytes: int) -> None:
+        """Shrinks to at most this size, or as far as it can."""
+
+    def grow(self, nbytes: int) -> None:
+        """Grows to at most this size."""
+
+
+class Arena:
+    """KV pages, state and prompt scratch borrow from the expert slots and return what they took.
+
+    Blocks never move. Kernels find them through tables, so a graph outlives any resizing.
+    """
+
+    def __init__(self, memory: Memory, limit: int) -> None:
+        self.memory, self.limit = memory, limit
+        self.lender: Lender | None = None
+        self._use: Counter[str] = Counter()
+        self._purposes: dict[int, str] = {}
+        self._has_slack = True
+
+    @property
+    def use(self) -> dict[str, int]:
+        return {**+self._use, "experts": self.lender.nbytes if self.lender else 0}
+
+    @property
+    def free_bytes(self) -> int:
+        return self.limit - sum(self.use.values())
+
+    @property
+    def available_bytes(self) -> int:
+        """What is free or could be borrowed."""
+        return self.free_bytes + (
+            self.lender.nbytes - self.lender.least_bytes if self.lender else 0
+        )
+
+    def reserve(self, purpose: str, nbytes: int) -> None:
+        """Counts memory that something else allocates. A negative size gives it back."""
+        if self.lender and nbytes > self.free_bytes:
+            self.lender.shrink(self.lender.nbytes + self.free_bytes - nbytes)
+        if nbytes > max(self.free_bytes, 0):
+            raise OutOfMemory(
+                f"no room for {mebibytes(nbytes)} of {purpose} within {mebibytes(self.limit)}"
+            )
+        self._use[purpose] += nbytes
+        self._has_slack |= nbytes < 0
+
+    def allocate(self, purpose: str, nbytes: int) -> Block:
+        nbytes = self.memory.rounded(nbytes)
+        self.reserve(purpose, nbytes)
+        try:
+            block = self.memory.allocate(nbytes)
+        except Exception:
+            self.reserve(purpose, -nbytes)
+            raise
+        self._purposes[block.address] = purpose
+        return block
+
+    def free(self, block: Block) -> None:
+        self.memory.free(block)
+        self.reserve(self._purposes.pop(block.address), -block.nbytes)
+
+    def refill(self) -> None:
+        """Hands what has been freed back to the lender."""
+        if self.lender and self._has_slack:
+            self.lender.grow(self.lender.nbytes + self.free_bytes)
+            self._has_slack = False

@@ -1,0 +1,143 @@
+"""What all architectures share: a stack of layers that each mix tokens and then apply experts."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from moe_engine.errors import UserError
+from moe_engine.experts.layout import ExpertLayout, find_experts
+from moe_engine.gguf_file import GgufFile
+from moe_engine.models.weights import Weights
+from moe_engine.ops.base import Ops
+from moe_engine.ops.tensors import MAX_USED, KvFormat, Matrix, Tensor, Tile
+
+Mixer = Callable[[Ops, Tensor, Tile], None]  # adds to the residual rows of a tile
+FeedForward = Callable[[Ops, Tensor], None]  # adds to all the residual rows
+
+MAX_EXPERTS = 1024
+HEAD_DIMS = (64, 128, 256)
+MAX_HEADS_PER_KV_HEAD = 16
+
+
+class Model(ABC):
+    """Building one reads only the header. `weights.load` then makes it runnable."""
+
+    embedding_scale = 1.0
+    logit_scale = 1.0
+
+    def __init__(self, file: GgufFile, layers: int, expert_width: int) -> None:
+        self.file, self.weights = file, Weights(file)
+        self.hidden = self.size("embedding_length")
+        self.trained_context = self.size("context_length")
+        self.epsilon = self.number("attention.layer_norm_rms_epsilon")
+        self.heads, self.kv_heads = (
+            self.size("attention.head_count"),
+            self.size("attention.head_count_kv"),
+        )
+        self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
+        count, used = self.size("expert_count"), self.size("expert_used_count")
+        self.require(layers > 0, f"{layers} layers")
+        self.require(self.head_dim in HEAD_DIMS, f"attention heads of size {self.head_dim}")
+        group, rest = divmod(self.heads, self.kv_heads)
+        self.require(
+            not rest and group <= MAX_HEADS_PER_KV_HEAD,
+            f"{self.heads} heads on {self.kv_heads} KV heads",
+        )
+        self.require(
+            used <= min(count, MAX_USED) and count <= MAX_EXPERTS, f"{used} of {count} experts"
+        )
+        self.require(expert_width % 32 == 0, f"experts of width {expert_width}")
+
+        table = file.tensors.get("token_embd.weight")
+        self.vocab = table.shape[0] if table else 0
+        self.embedding = file.tensor("token_embd.weight", self.vocab, self.hidden)
+        self.tied = "output.weight" not in file.tensors
+        name = self.embedding.name if self.tied else "output.weight"
+        self.output = self.weights.matrix(name, self.vocab, self.hidden)
+        self.output_norm = self.weights.floats("output_norm.weight", self.hidden)
+        experts = [find_experts(file, i, count, self.hidden, expert_width) for i in range(layers)]
+        self.experts = ExpertLayout(experts, count, used)
+        self.kv_tiles = 0
+        self.state_bytes = 0  # recurrent, for each sequence
+        self.layers = [self.build_layer(i) for i in range(layers)]
+
+    @abstractmethod
+    def build_layer(self, index: int) -> tuple[Mixer, FeedForward]: ...
+
+    def forward(
+        self,
+        ops: Ops,
+        x: Tensor,
+        tiles: Sequence[Tile],
+        after_layer: Callable[[int], None] | None = None,
+    ) -> None:
+        """Turns embeddings into final residuals in place. A layer sees every row before the next
+        layer starts, so that each expert is fetched once."""
+        for index, (mix, feed_forward) in enumerate(self.layers):
+            for tile in tiles:
+                with ops.scratch:
+                    mix(ops, x.slice(tile.first, tile.rows), tile)
+            with ops.scratch:
+                feed_forward(ops, x)
+            if after_layer:
+                after_layer(index)
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        u = ops.norm(x, self.output_norm, self.epsilon)
+        if self.logit_scale == 1:
+            return ops.linear(u, self.output)[0]
+        out = ops.empty(x.rows, self.vocab)
+        ops.memory.zero(out.address, 4 * out.rows * out.width)
+        ops.add_linear(out, u, self.output, self.logit_scale)
+        return out
+
+    def page_bytes(self, kv: KvFormat) -> int:
+        return self.kv_tiles * kv.tile_bytes(self.head_dim)
+
+    def new_kv_tiles(self) -> int:
+        self.kv_tiles += 2 * self.kv_heads
+        return self.kv_tiles - 2 * self.kv_heads
+
+    def new_state(self, floats: int) -> int:
+        self.state_bytes += 4 * floats
+        return self.state_bytes - 4 * floats
+
+    @cached_property
+    def rope_frequencies(self) -> Matrix:
+        rotated = self.size("rope.dimension_count", self.head_dim)
+        self.require(
+            rotated % 2 == 0 and rotated <= self.head_dim, f"RoPE over {rotated} dimensions"
+        )
+        scaling = self.file.value(f"{self.file.architecture}.rope.scaling.type", str, "none")
+        self.require(scaling == "none", f"{scaling!r} RoPE scaling")
+        exponents = -np.arange(0, rotated, 2) / rotated
+        return self.weights.constant(
+            (self.number("rope.freq_base", 1e4) ** exponents).astype(np.float32)
+        )
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return read_size(self.file, key, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.file.value(f"{self.file.architecture}.{key}", float, default)
+        if not 0 < value < math.inf:
+            raise self.file.damaged(f"its key {key} is {value}")
+        return value
+
+    def require(self, supported: bool, what: str) -> None:
+        if not supported:
+            raise UserError(
+                f"{self.file.path} has {what}, which is not supported; choose another model"
+            )
+
+
+def read_size(file: GgufFile, key: str, default: int | None = None) -> int:
+    value = file.value(f"{file.architecture}.{key}", int, default)
+    if value < 1:
+        raise file.damaged(f"its key {key} is {value}")
+    return value

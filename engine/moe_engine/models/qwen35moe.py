@@ -1,0 +1,111 @@
+"""Qwen3.5 and 3.6 MoE: gated DeltaNet with gated attention every few layers, and a shared expert."""
+
+from __future__ import annotations
+
+from moe_engine.gguf_file import GgufFile
+from moe_engine.models.base import FeedForward, Mixer, Model, read_size
+from moe_engine.ops.base import Ops
+from moe_engine.ops.tensors import (
+    CONV_TAPS,
+    DELTA_DIM,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Tensor,
+    Tile,
+)
+
+
+class Qwen35Moe(Model):
+    def __init__(self, file: GgufFile) -> None:
+        mtp_blocks = file.value("qwen35moe.nextn_predict_layers", int, 0)
+        layers = read_size(file, "block_count") - mtp_blocks
+        super().__init__(file, layers, read_size(file, "expert_feed_forward_length"))
+
+    def build_layer(self, index: int) -> tuple[Mixer, FeedForward]:
+        attends = (index + 1) % self.size("full_attention_interval", 4) == 0
+        build_mixer = self._attention if attends else self._delta_net
+        return build_mixer(f"blk.{index}"), self._experts(index)
+
+    def _attention(self, name: str) -> Mixer:
+        w, hidden, dim = self.weights, self.hidden, self.head_dim
+        norm = w.floats(f"{name}.attn_norm.weight", hidden)
+        q = w.matrix(f"{name}.attn_q.weight", 2 * self.heads * dim, hidden)
+        k = w.matrix(f"{name}.attn_k.weight", self.kv_heads * dim, hidden)
+        v = w.matrix(f"{name}.attn_v.weight", self.kv_heads * dim, hidden)
+        output = w.matrix(f"{name}.attn_output.weight", hidden, self.heads * dim)
+        attention = Attention(
+            self.heads,
+            self.kv_heads,
+            dim,
+            self.new_kv_tiles(),
+            scale=dim**-0.5,
+            frequencies=self.rope_frequencies,
+            adjacent_pairs=False,
+            gated=True,
+            q_norm=w.floats(f"{name}.attn_q_norm.weight", dim),
+            k_norm=w.floats(f"{name}.attn_k_norm.weight", dim),
+            epsilon=self.epsilon,
+        )
+
+        def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
+            query, key, value = ops.linear(ops.norm(x, norm, self.epsilon), q, k, v)
+            ops.add_linear(x, ops.attention(query, key, value, attention, tile), output)
+
+        return mix
+
+    def _delta_net(self, name: str) -> Mixer:
+        w, hidden = self.weights, self.hidden
+        key_heads, value_heads = self.size("ssm.group_count"), self.size("ssm.time_step_rank")
+        shape = self.size("ssm.state_size"), self.size("ssm.conv_kernel")
+        self.require(shape == (DELTA_DIM, CONV_TAPS), f"DeltaNet heads and taps of sizes {shape}")
+        values, channels = value_heads * DELTA_DIM, (2 * key_heads + value_heads) * DELTA_DIM
+        norm = w.floats(f"{name}.attn_norm.weight", hidden)
+        inputs = (
+            w.matrix(f"{name}.ssm_alpha.weight", value_heads, hidden),
+            w.matrix(f"{name}.ssm_beta.weight", value_heads, hidden),
+            w.matrix(f"{name}.attn_qkv.weight", channels, hidden),
+            w.matrix(f"{name}.attn_gate.weight", values, hidden),
+        )
+        convolution = Convolution(
+            w.floats(f"{name}.ssm_conv1d.weight", CONV_TAPS, rows=channels),
+            self.new_state((CONV_TAPS - 1) * channels),
+        )
+        rule = DeltaRule(
+            key_heads,
+            value_heads,
+            decay=w.floats(f"{name}.ssm_a", value_heads),
+            bias=w.floats(f"{name}.ssm_dt.bias", value_heads),
+            state_offset=self.new_state(values * DELTA_DIM),
+            epsilon=self.epsilon,
+        )
+        head_norm = w.floats(f"{name}.ssm_norm.weight", DELTA_DIM)
+        output = w.matrix(f"{name}.ssm_out.weight", hidden, values)
+
+        def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
+            alpha, beta, qkv, gate = ops.linear(ops.norm(x, norm, self.epsilon), *inputs)
+            mixed = ops.delta_rule(ops.convolve(qkv, convolution, tile), alpha, beta, rule, tile)
+            ops.add_linear(x, ops.norm(mixed, head_norm, self.epsilon, gate), output)
+
+        return mix
+
+    def _experts(self, index: int) -> FeedForward:
+        w, hidden, name = self.weights, self.hidden, f"blk.{index}"
+        width = self.size("expert_shared_feed_forward_length")
+        norm = w.floats(f"{name}.post_attention_norm.weight", hidden)
+        inputs = (
+            w.matrix(f"{name}.ffn_gate_inp.weight", self.experts.per_layer, hidden),
+            w.matrix(f"{name}.ffn_gate_inp_shexp.weight", 1, hidden),
+            w.matrix(f"{name}.ffn_gate_shexp.weight", width, hidden),
+            w.matrix(f"{name}.ffn_up_shexp.weight", width, hidden),
+        )
+        down = w.matrix(f"{name}.ffn_down_shexp.weight", hidden, width)
+
+        def feed_forward(ops: Ops, x: Tensor) -> None:
+            u = ops.norm(x, norm, self.epsilon)
+            logits, share, gate, up = ops.linear(u, *inputs)
+            routing = ops.route(u, logits, index)  # the shared expert runs while the host plans
+            ops.add_linear(x, ops.swiglu(gate, up), down, gate=share)
+            ops.add_experts(x, u, routing)
+
+        return feed_forward

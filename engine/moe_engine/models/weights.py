@@ -1,0 +1,81 @@
+"""The trunk: the weights that every token needs, in one block of the device's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_engine.disk import Disk
+from moe_engine.formats import F32
+from moe_engine.gguf_file import GgufFile, TensorInfo
+from moe_engine.memory.base import Memory, round_up
+from moe_engine.ops.tensors import Matrix
+
+ALIGNMENT = 256
+
+
+class Weights:
+    """A model declares its tensors here, so that their size is known before any is read."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file = file
+        self._sources: dict[Matrix, TensorInfo | NDArray[np.float32]] = {}
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return list(self._sources)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(_room(matrix) for matrix in self._sources)
+
+    def matrix(self, name: str, rows: int, width: int) -> Matrix:
+        info = self._file.tensor(name, rows, width)
+        if width % 32:
+            raise self._file.damaged(f"its tensor {name} has a width of {width}")
+        return self._declare(Matrix(info.format, rows, width), info)
+
+    def floats(self, name: str, width: int, rows: int = 1) -> Matrix:
+        """A small tensor that ops take as F32, however it is stored."""
+        return self._declare(Matrix(F32, rows, width), self._file.tensor(name, rows, width))
+
+    def constant(self, values: NDArray[np.float32]) -> Matrix:
+        return self._declare(Matrix(F32, 1, len(values)), values)
+
+    def load(
+        self, disk: Disk, cpu: Any, memory: Memory, address: int, progress: Callable[[float], None]
+    ) -> None:
+        start, total = address, self.nbytes
+        for matrix, source in self._sources.items():
+            matrix.address = address
+            if not isinstance(source, TensorInfo):
+                memory.write(address, source)
+            elif source.format == matrix.format:
+                load_tensor(disk, source, memory, address)
+            else:
+                memory.write(address, _as_floats(disk, cpu, source))
+            address += _room(matrix)
+            progress((address - start) / total)
+
+    def _declare(self, matrix: Matrix, source: TensorInfo | NDArray[np.float32]) -> Matrix:
+        self._sources[matrix] = source
+        return matrix
+
+
+def load_tensor(disk: Disk, info: TensorInfo, memory: Memory, address: int) -> None:
+    for offset, piece in disk.read([(info.offset, info.nbytes)]):
+        memory.write(address + offset - info.offset, piece)
+
+
+def _as_floats(disk: Disk, cpu: Any, info: TensorInfo) -> NDArray[np.float32]:
+    blocks = np.concatenate([piece.copy() for _, piece in disk.read([(info.offset, info.nbytes)])])
+    out = np.empty(info.shape, np.float32)
+    cpu.dequantise(out.ctypes.data, blocks.ctypes.data, info.format.id, 1, out.size)
+    return out
+
+
+def _room(matrix: Matrix) -> int:
+    return round_up(matrix.rows * matrix.format.row_bytes(matrix.width), ALIGNMENT)

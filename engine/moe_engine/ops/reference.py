@@ -1,0 +1,219 @@
+"""The ops in plain torch, with unrounded activations: what tests hold the other back ends to."""
+
+from __future__ import annotations
+
+import gguf
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from moe_engine.experts.layout import ExpertLayout, Part
+from moe_engine.formats import Format
+from moe_engine.memory.base import Memory
+from moe_engine.memory.host import view
+from moe_engine.memory.scratch import Scratch
+from moe_engine.ops.base import Ops
+from moe_engine.ops.tensors import (
+    CONV_TAPS,
+    DELTA_DIM,
+    KV_FORMATS,
+    PAGE_TOKENS,
+    Attention,
+    Convolution,
+    DeltaRule,
+    KvFormat,
+    Matrix,
+    Routing,
+    Tensor,
+    Tile,
+)
+
+
+def _floats(address: int, *shape: int) -> torch.Tensor:
+    return torch.from_numpy(view(address, np.float32, *shape))
+
+
+def _decoded(blocks: NDArray[np.uint8], format: Format, rows: int) -> torch.Tensor:
+    values = gguf.dequantize(blocks.reshape(rows, -1), gguf.GGMLQuantizationType(format.id))
+    return torch.tensor(values)
+
+
+def _weights(m: Matrix) -> torch.Tensor:
+    return _decoded(
+        view(m.address, np.uint8, m.rows, m.format.row_bytes(m.width)), m.format, m.rows
+    )
+
+
+def _rms_norm(x: torch.Tensor, weight: Matrix, epsilon: float) -> torch.Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * _weights(weight)[0]
+
+
+def _rows(tile: Tile) -> list[list[int]]:
+    """Position, rows before, rows after, page table, state, snapshot."""
+    rows: list[list[int]] = view(tile.table, np.int64, tile.rows, 6).tolist()
+    return rows
+
+
+def _rotate(x: torch.Tensor, positions: torch.Tensor, layer: Attention) -> torch.Tensor:
+    angles = positions[:, None, None] * _weights(layer.frequencies)
+    half = angles.shape[-1]
+    first = torch.arange(half) * (2 if layer.adjacent_pairs else 1)
+    second = first + (1 if layer.adjacent_pairs else half)
+    out = x.clone()
+    out[..., first] = x[..., first] * angles.cos() - x[..., second] * angles.sin()
+    out[..., second] = x[..., second] * angles.cos() + x[..., first] * angles.sin()
+    return out
+
+
+class _KvTile:
+    def __init__(self, address: int, kv: KvFormat, dim: int) -> None:
+        dtype = {KV_FORMATS["f32"]: np.float32, KV_FORMATS["f16"]: np.float16}.get(kv, np.int8)
+        self.values = view(address, dtype, PAGE_TOKENS, dim // 32, 32)
+        self.scales = None
+        if dtype is np.int8:
+            self.scales = view(address + self.values.nbytes, np.float16, PAGE_TOKENS, dim // 32, 1)
+
+    def store(self, token: int, vector: torch.Tensor) -> None:
+        blocks = vector.numpy().reshape(-1, 32)
+        if self.scales is not None:
+            largest = np.abs(blocks).max(-1, keepdims=True)
+            self.scales[token] = largest / 127
+            blocks = np.rint(blocks * (127 / np.maximum(largest, 1e-30)))
+        self.values[token] = blocks
+
+    def load(self, count: int) -> torch.Tensor:
+        values = self.values[:count].astype(np.float32)
+        return torch.from_numpy(
+            values if self.scales is None else values * self.scales[:count]
+        ).flatten(1)
+
+
+class ReferenceOps(Ops):
+    """Reads experts straight from the file, so that it shares nothing with the expert cache."""
+
+    def __init__(
+        self, memory: Memory, scratch: Scratch, experts: ExpertLayout, kv: KvFormat, path: str
+    ) -> None:
+        super().__init__(memory, scratch, experts, kv)
+        self._path = path
+
+    def _result(self, values: torch.Tensor) -> Tensor:
+        out = self.empty(len(values), values[0].numel())
+        _floats(*out).copy_(values.flatten(1))
+        return out
+
+    def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
+        y = _rms_norm(_floats(*x).view(x.rows, -1, weight.width), weight, epsilon).flatten(1)
+        return self._result(y * functional.silu(_floats(*gate)) if gate else y)
+
+    def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
+        return [self._result(_floats(*x) @ _weights(m).T) for m in matrices]
+
+    def add_linear(
+        self,
+        total: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        scale: float = 1.0,
+        gate: Tensor | None = None,
+    ) -> None:
+        y = scale * (_floats(*x) @ _weights(matrix).T)
+        _floats(*total).add_(y * _floats(*gate).sigmoid() if gate else y)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self._result(functional.silu(_floats(*gate)) * _floats(*up))
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
+        rows, dim, kv_heads = _rows(tile), layer.dim, layer.kv_heads
+        heads = _floats(*q).view(q.rows, layer.heads, -1, dim)
+        queries, keys = heads[:, :, 0], _floats(*k).view(-1, kv_heads, dim)
+        if layer.q_norm and layer.k_norm:
+            queries = _rms_norm(queries, layer.q_norm, layer.epsilon)
+            keys = _rms_norm(keys, layer.k_norm, layer.epsilon)
+        positions = torch.tensor([row[0] for row in rows], dtype=torch.float32)
+        queries, keys = _rotate(queries, positions, layer), _rotate(keys, positions, layer)
+        new = torch.cat([keys, _floats(*v).view(-1, kv_heads, dim)], 1)
+
+        def kv_tile(table: int, position: int, index: int) -> _KvTile:
+            page = int(view(table + position // PAGE_TOKENS * 8, np.int64, 1)[0])
+            return _KvTile(
+                page + (layer.first_tile + index) * self.kv.tile_bytes(dim), self.kv, dim
+            )
+
+        outs = []
+        for r, (position, before, after, table, _, _) in enumerate(rows):
+            for i, vector in enumerate(new[r]):
+                kv_tile(table, position, i).store(position % PAGE_TOKENS, vector)
+            if after:
+                continue
+            starts = range(0, position + 1, PAGE_TOKENS)
+            stored = torch.stack([
+                torch.cat([kv_tile(table, at, i).load(position + 1 - at) for at in starts])
+                for i in range(2 * kv_heads)
+            ]).repeat_interleave(layer.heads // kv_heads, 0)  # fmt: skip
+            own = slice(r - before, r + 1)
+            scores = layer.scale * queries[own].transpose(0, 1) @ stored[: layer.heads].mT
+            scores.masked_fill_(torch.arange(position + 1) > positions[own, None], -torch.inf)
+            outs.append((scores.softmax(-1) @ stored[layer.heads :]).transpose(0, 1))
+        out = torch.cat(outs)
+        return self._result(out * heads[:, :, 1].sigmoid() if layer.gated else out)
+
+    def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:
+        outs, taps = [], _weights(layer.taps).T
+        for new, (*_, state, snapshot) in zip(_floats(*x), _rows(tile), strict=True):
+            history = _floats(state + layer.state_offset, CONV_TAPS - 1, x.width)
+            window = torch.cat([history, new[None]])
+            outs.append(functional.silu((window * taps).sum(0)))
+            history.copy_(window[1:])
+            if snapshot:
+                _floats(snapshot + layer.state_offset, *history.shape).copy_(history)
+        return self._result(torch.stack(outs))
+
+    def delta_rule(
+        self, qkv: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaRule, tile: Tile
+    ) -> Tensor:
+        sizes = [layer.key_heads, layer.key_heads, layer.value_heads]
+        q, k, v = _floats(*qkv).view(qkv.rows, -1, DELTA_DIM).split(sizes, 1)
+        key_head = torch.arange(layer.value_heads) % layer.key_heads
+        q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + layer.epsilon) for t in (q, k))
+        q, k = q[:, key_head] / DELTA_DIM**0.5, k[:, key_head]
+        keep = torch.exp(
+            _weights(layer.decay) * functional.softplus(_floats(*alpha) + _weights(layer.bias))
+        )
+        rate = _floats(*beta).sigmoid()
+        outs = []
+        for r, (*_, state, snapshot) in enumerate(_rows(tile)):
+            s = _floats(state + layer.state_offset, layer.value_heads, DELTA_DIM, DELTA_DIM)
+            s *= keep[r, :, None, None]
+            change = rate[r, :, None] * (v[r] - (s * k[r, :, None]).sum(-1))
+            s += change[:, :, None] * k[r, :, None]
+            outs.append((s * q[r, :, None]).sum(-1))
+            if snapshot:
+                _floats(snapshot + layer.state_offset, *s.shape).copy_(s)
+        return self._result(torch.stack(outs))
+
+    def route(self, u: Tensor, logits: Tensor, layer: int) -> Routing:
+        experts = _floats(*logits).topk(self.experts.used).indices.sort().values
+        routing = self._new_routing(u.rows, layer)
+        self.memory.write(routing.experts, experts.int().numpy())
+        self.memory.write(routing.weights, _floats(*logits).gather(1, experts).softmax(-1).numpy())
+        return routing
+
+    def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
+        chosen = torch.from_numpy(view(routing.experts, np.int32, u.rows, self.experts.used))
+        weights = _floats(routing.weights, *chosen.shape)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            gate, up, down = (
+                self._read(p, expert) for p in self.experts.layers[routing.layer].parts
+            )
+            rows, choices = torch.where(chosen == expert)
+            x = _floats(*u)[rows]
+            y = (functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+            _floats(*total).index_add_(0, rows, scale * weights[rows, choices, None] * y)
+
+    def _read(self, part: Part, expert: int) -> torch.Tensor:
+        offset = part.offset + expert * part.stride
+        return _decoded(
+            np.fromfile(self._path, np.uint8, part.nbytes, offset=offset), part.format, part.rows
+        )

@@ -1,0 +1,97 @@
+"""What ops take: activations and weights by address, and the description of each kind of layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moe_engine.formats import Format
+
+# These repeat constants of the headers in include/.
+MAX_ROWS = 8  # of a decode step
+MAX_USED = 16  # experts for each token
+PAGE_TOKENS = 64
+CONV_TAPS = 4
+DELTA_DIM = 128
+
+
+class Tensor(NamedTuple):
+    """Contiguous f32 rows in the device's memory."""
+
+    address: int
+    rows: int
+    width: int
+
+    def slice(self, first: int, rows: int) -> Tensor:
+        return Tensor(self.address + 4 * first * self.width, rows, self.width)
+
+
+@dataclass(eq=False)
+class Matrix:
+    """Weights in a block format. Vectors and taps are always F32."""
+
+    format: Format
+    rows: int
+    width: int
+    address: int = 0  # set when it is loaded
+
+
+class Routing(NamedTuple):
+    """Each row's experts in ascending order: addresses of int32 and f32 [rows, experts_used]."""
+
+    layer: int
+    experts: int
+    weights: int
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    id: int
+    bytes_per_32: int
+
+    def tile_bytes(self, dim: int) -> int:
+        return PAGE_TOKENS * dim // 32 * self.bytes_per_32
+
+
+KV_FORMATS = {"f32": KvFormat(0, 128), "f16": KvFormat(1, 64), "q8_0": KvFormat(8, 34)}
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    dim: int
+    first_tile: int  # in a KV page
+    scale: float
+    frequencies: Matrix  # of RoPE, which turns twice as many leading dimensions
+    adjacent_pairs: bool  # RoPE pairs i with i + 1, not with its twin in the second half
+    gated: bool = False  # each head's query is followed by a gate for its output
+    q_norm: Matrix | None = None
+    k_norm: Matrix | None = None
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    taps: Matrix
+    state_offset: int
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Value head j reads key head j % key_heads."""
+
+    key_heads: int
+    value_heads: int
+    decay: Matrix
+    bias: Matrix
+    state_offset: int
+    epsilon: float
+
+
+class Tile(NamedTuple):
+    """Rows of a batch that go through a layer's mixer together."""
+
+    first: int
+    rows: int
+    table: int  # the address of their `Row`s (include/tables.h)

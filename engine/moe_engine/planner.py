@@ -1,0 +1,148 @@
+"""Where the bytes go. Arithmetic on a model's header; it allocates nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moe_engine.embedding import CACHED_ROWS
+from moe_engine.errors import UserError
+from moe_engine.memory.base import MIB, mebibytes, round_up
+from moe_engine.memory.scratch import SMALLEST_BLOCK
+from moe_engine.models.base import Model
+from moe_engine.ops.tensors import KV_FORMATS, MAX_ROWS, PAGE_TOKENS
+from moe_engine.protocol import EngineSettings
+from moe_engine.sequences import pages_per_block
+
+LEAST_CONTEXT = 1024
+SMALLEST_PASS = 64
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How a device reads prompts. None of it changes a result."""
+
+    largest_pass: int  # tokens that share one sweep through the experts
+    tile_rows: int
+    staged_experts: int = 0
+    attention_splits: int = 0  # of each row, when decoding
+
+
+CPU_PACING = Pacing(largest_pass=1024, tile_rows=128)
+GPU_PACING = Pacing(largest_pass=16_384, tile_rows=2048, staged_experts=32, attention_splits=128)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit, and the part of it that is taken before the model is loaded."""
+
+    limit: int
+    runtime: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: int
+    embedding_rows: int  # that RAM holds; 0 where the output matrix is the table
+    notes: tuple[str, ...]
+
+
+class DoesNotFit(UserError):
+    def __init__(self, key: str, limit: int, needs: dict[str, int]) -> None:
+        parts = ", ".join(f"{name} {mebibytes(size)}" for name, size in needs.items() if size)
+        least = round_up(sum(needs.values()) + 8 * MIB, 32 * MIB) // MIB
+        super().__init__(
+            f"{key} allows {mebibytes(limit)}, and this model needs {mebibytes(sum(needs.values()))} "
+            f"({parts}); set {key} to {least}MiB or more, or choose a smaller model"
+        )
+        self.key = key
+
+
+def _mixer_floats(model: Model) -> int:
+    """A bound on one row's activations in a mixer."""
+    return 4 * (model.hidden + max(m.rows for m in model.weights.matrices if m is not model.output))
+
+
+def _expert_floats(model: Model) -> int:
+    return 4 * model.hidden + model.experts.per_layer + 8 * model.experts.layers[0].up.rows
+
+
+def decode_scratch_bytes(model: Model, pacing: Pacing) -> int:
+    splits = pacing.attention_splits * model.heads * (model.head_dim + 8)
+    layer = _mixer_floats(model) + _expert_floats(model) * model.experts.used + splits
+    head = 3 * model.vocab + 2 * model.hidden  # logits, and the sampler's two lists
+    return 4 * MAX_ROWS * (model.hidden + max(layer, head)) + MIB
+
+
+def pass_scratch_bytes(model: Model, pacing: Pacing, tokens: int) -> int:
+    floats = max(tokens, 1024) * _expert_floats(model) + min(
+        tokens, pacing.tile_rows
+    ) * _mixer_floats(model)
+    staging = pacing.staged_experts * max(pool.slot_bytes for pool in model.experts.pools)
+    return 4 * floats + staging + SMALLEST_BLOCK
+
+
+def pass_tokens(model: Model, pacing: Pacing, room: int, left: int) -> int:
+    """The length of the next pass, when `left` tokens remain and scratch may take `room` bytes."""
+    most = pacing.largest_pass
+    while most > SMALLEST_PASS and pass_scratch_bytes(model, pacing, min(most, left)) > room:
+        most //= 2
+    passes = -(-left // most)
+    return -(-left // passes)
+
+
+def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget | None) -> Plan:
+    """Experts get what is left over, so the plan does not list them. Raises DoesNotFit."""
+    pacing = GPU_PACING if vram else CPU_PACING
+    page_bytes = model.page_bytes(KV_FORMATS[settings.kv_type])
+    block_pages = pages_per_block(page_bytes)
+    block_tokens, block_bytes = (
+        block_pages * PAGE_TOKENS,
+        round_up(block_pages * page_bytes, 2 * MIB),
+    )
+    asked = min(settings.context, model.trained_context)
+
+    def kv_bytes(tokens: int) -> int:
+        return -(-tokens // block_tokens) * block_bytes
+
+    rows = 0 if model.tied and not vram else min(CACHED_ROWS, model.vocab)
+    in_ram = {
+        "runtime": ram.runtime,
+        "experts": model.experts.least_ram_bytes,
+        "embeddings": rows * model.embedding.row_bytes,
+    }
+    on_device = {
+        "trunk": round_up(model.weights.nbytes, 2 * MIB),
+        "state": round_up(model.state_bytes, 2 * MIB),
+        "scratch": decode_scratch_bytes(model, pacing)
+        + pass_scratch_bytes(model, pacing, SMALLEST_PASS),
+        "context": kv_bytes(min(asked, LEAST_CONTEXT)),
+    }
+    if vram:
+        key, spare = (
+            "limits.vram",
+            _spare("limits.vram", vram.limit, {"CUDA": vram.runtime} | on_device),
+        )
+        spare_ram = _spare("limits.ram", ram.limit, in_ram)
+    else:
+        key, spare = "limits.ram", _spare("limits.ram", ram.limit, in_ram | on_device)
+        spare_ram = spare
+
+    notes = []
+    context = min(asked, (spare + on_device["context"]) // block_bytes * block_tokens)
+    if context < asked:
+        more = kv_bytes(asked) - on_device["context"] - spare
+        notes.append(
+            f"the context is {context:,} tokens instead of {asked:,}; for all of it, raise {key} by "
+            f"{mebibytes(round_up(more, MIB))}"
+        )
+    if rows and spare_ram >= model.experts.nbytes + model.embedding.nbytes + kv_bytes(context) * (
+        not vram
+    ):
+        rows = model.vocab
+    return Plan(context, rows, tuple(notes))
+
+
+def _spare(key: str, limit: int, needs: dict[str, int]) -> int:
+    if sum(needs.values()) > limit:
+        raise DoesNotFit(key, limit, needs)
+    return limit - sum(needs.values())

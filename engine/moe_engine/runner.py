@@ -1,0 +1,121 @@
+"""Runs the model on sequences: prompt passes and decode steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from moe_engine.batch import Feed, build_tables, table_bytes
+from moe_engine.embedding import Embeddings
+from moe_engine.experts.host import HostExperts
+from moe_engine.memory.arena import Arena
+from moe_engine.models.base import Model
+from moe_engine.ops.base import Ops
+from moe_engine.ops.tensors import MAX_ROWS, Tensor, Tile
+from moe_engine.planner import CPU_PACING, pass_tokens
+from moe_engine.protocol import ExpertStats
+from moe_engine.sampling import Draw, Logits, sample
+from moe_engine.sequences import Sequence, Sequences
+
+
+class Runner:
+    """If a pass or a step raises anything but OutOfMemory from `sequences.make_room`, the state of
+    its sequences is undefined: rewind them to the start."""
+
+    short_prompt = 0  # up to this many tokens are read sooner by decode steps than by a pass
+    pacing = CPU_PACING
+
+    def __init__(
+        self, model: Model, ops: Ops, arena: Arena, experts: HostExperts, embeddings: Embeddings
+    ) -> None:
+        self.model, self.ops, self.arena = model, ops, arena
+        self.experts, self.embeddings = experts, embeddings
+        self.sequences = Sequences(arena, model.page_bytes(ops.kv), model.state_bytes)
+        self._logits = Tensor(0, 0, 0)
+
+    def next_pass(self, sequence: Sequence, left: int) -> int:
+        """How many of the sequence's `left` unread tokens to give to the next pass."""
+        self.ops.scratch.trim()
+        self.sequences.make_room(sequence, left)
+        return pass_tokens(self.model, self.pacing, self.arena.available_bytes, left)
+
+    def read(
+        self,
+        feed: Feed,
+        after_layer: Callable[[int], None] | None = None,
+        on_logits: Callable[[Logits], None] | None = None,
+    ) -> None:
+        """One prompt pass. `on_logits` gets the logits of all its rows, a few at a time."""
+        ops = self.ops
+        self.sequences.make_room(feed.sequence, len(feed.tokens))
+        ops.decoding = False
+        with ops.scratch:
+            x, tiles = self._embed([feed])
+            self.model.forward(ops, x, tiles, after_layer)
+            if on_logits:
+                self._score(x, on_logits)
+        feed.sequence.tokens.extend(feed.tokens)
+
+    def step(self, feeds: list[Feed], draws: list[Draw]) -> list[int]:
+        """Reads at most MAX_ROWS tokens in all, and draws the one that follows each feed."""
+        last_rows = (np.cumsum([len(feed.tokens) for feed in feeds]) - 1).tolist()
+        assert last_rows[-1] < MAX_ROWS
+        for feed in feeds:
+            self.sequences.make_room(feed.sequence, len(feed.tokens))
+        self._return_scratch()
+        self.experts.cache.next_step()
+        self.ops.decoding = True
+        tokens = self._decode(feeds, dict(zip(last_rows, draws, strict=True)))
+        for feed in feeds:
+            feed.sequence.tokens.extend(feed.tokens)
+        return tokens
+
+    def logits(self, row: int) -> Logits:
+        """Of the step that has just ended."""
+        address = self._logits.slice(row, 1).address
+        return self.ops.memory.read(address, np.float32, self.model.vocab)
+
+    def warm(self) -> bool:
+        """Uses a moment of idle time to fill the expert tiers. False when they are full."""
+        self._return_scratch()
+        return self.experts.warm()
+
+    def expert_stats(self) -> ExpertStats:
+        return self.experts.stats()
+
+    def close(self) -> None:
+        """Frees what the process's exit would."""
+
+    def _decode(self, feeds: list[Feed], draws: dict[int, Draw]) -> list[int]:
+        with self.ops.scratch:
+            x, tiles = self._embed(feeds)
+            self.model.forward(self.ops, x, tiles)
+            self._logits = self.model.logits(self.ops, x)
+        return [sample(self.logits(row), draw) for row, draw in draws.items()]
+
+    def _embed(self, feeds: list[Feed]) -> tuple[Tensor, list[Tile]]:
+        ops, tokens = self.ops, [token for feed in feeds for token in feed.tokens]
+        pages = sum(len(feed.sequence.pages) for feed in feeds)
+        address = ops.scratch.take(table_bytes(len(tokens), pages))
+        tables, tiles = build_tables(feeds, address, self.pacing.tile_rows)
+        ops.memory.write(address, tables)
+        x = ops.empty(len(tokens), self.model.hidden)
+        for first, rows, _ in tiles:
+            ops.memory.write(
+                x.slice(first, rows).address, self.embeddings.look_up(tokens[first : first + rows])
+            )
+        return x, tiles
+
+    def _score(self, x: Tensor, on_logits: Callable[[Logits], None]) -> None:
+        self.ops.decoding = True
+        for first in range(0, x.rows, MAX_ROWS):
+            with self.ops.scratch:
+                logits = self.model.logits(self.ops, x.slice(first, min(MAX_ROWS, x.rows - first)))
+                on_logits(
+                    self.ops.memory.read(logits.address, np.float32, logits.rows, logits.width)
+                )
+
+    def _return_scratch(self) -> None:
+        self.ops.scratch.trim()
+        self.arena.refill()
