@@ -40,11 +40,13 @@ def workloads(format: ReplyFormat) -> dict[str, tuple[Demands, str]]:
     tools = [
         Tool("read_file", record(path=STRING, limit=INTEGER), strict=True),
         Tool("write_file", record(path=STRING, content=STRING), strict=True),
-        *(Tool(f"other_{n}", record(query=STRING, page=INTEGER), strict=True) for n in range(18)),
+        Tool("add_task", record(title=STRING | {"maxLength": 200}), strict=True),
+        *(Tool(f"other_{n}", record(query=STRING, page=INTEGER), strict=True) for n in range(17)),
     ]
     read = format.render_calls([("read_file", {"path": "src/json/decoder.py", "limit": 200})])
     write = format.render_calls([("write_file", {"path": "src/json/decoder.py", "content": CODE})])
     page = format.render_calls([("write_file", {"path": "index.html", "content": HTML})])
+    task = format.render_calls([("add_task", {"title": THOUGHT[:83]})])
     step = record(title=STRING, minutes=INTEGER, state={"enum": ["open", "done"]})
     steps = [{"title": f"Review module {n}", "minutes": 5 * n, "state": "open"} for n in range(20)]
     plan = record(steps={"type": "array", "items": step})
@@ -57,6 +59,7 @@ def workloads(format: ReplyFormat) -> dict[str, tuple[Demands, str]]:
         "required, reasoning and short call": (required, f"{THOUGHT}\n</think>\n\n{read}"),
         "required, 4 kB of Python": (required, write),
         "required, 4 kB of HTML": (required, page),
+        "required, string with maxLength": (required, task),
         "strict, prose and short call": (Demands(tools), f"{PROSE}\n\n{read}"),
     }
 

@@ -100,6 +100,30 @@ def test_required_and_named_calls(format):
     assert text.count("read") == 1
 
 
+@pytest.mark.parametrize(
+    ("limits", "good", "bad"),
+    [
+        ({"minLength": 1}, "<p>a</p>\n" * 20, ""),
+        ({"minLength": 2, "maxLength": 50}, "\nVec<T>", "a" * 51),
+        ({"maxLength": 256}, "é" * 256, "é" * 257),
+        ({"minLength": 20}, "a" * 20, "a" * 19),
+        ({"pattern": "b+", "maxLength": 5}, "abc", "aaaaa"),
+    ],
+    ids=range(5),
+)
+def test_limits_on_xml_strings(limits, good, bad, caplog):
+    tools = [taking({"v": {"type": "string"} | limits})]
+    fields = guided("qwen-xml", tools=tools, tool_name="f")
+    assert ending("qwen-xml", fields, ("f", {"v": good})) == EOS
+    assert ending("qwen-xml", fields, ("f", {"v": bad})) == "refused"
+    rng = random.Random(8)
+    for _ in range(10):
+        text, _ = BENCHES["qwen-xml"].wander(rng, **fields)
+        [call] = parse("qwen-xml", tools, [text])["tool_calls"]
+        jsonschema.validate(call["arguments"], tools[0].parameters)
+    assert not caplog.text  # the grammar held to the end
+
+
 def test_xml_parameters_come_in_any_order():
     fields = guided("qwen-xml", tools=TOOLS, tool_name="read")
     assert ending("qwen-xml", fields, ("read", {"-n": 5, "path": "a"})) == EOS

@@ -12,9 +12,9 @@ from moe_engine.vocabulary import Vocabulary
 Mask = NDArray[np.uint32]
 
 # Groups of tokens that llguidance allows at a stroke where a lexeme takes all of a group. These are
-# its own, less the tokens that could complete a tag, so that they serve XML values as well as JSON
+# its own less the tokens that could be part of a tag, so they serve XML values as well as JSON
 # strings. A mask that has to try each of Qwen3.6's tokens takes 3.5 ms instead of 0.1.
-_SLICES = [rf'[^"\\>=\x00-\x1F\x7F]{length}' for length in ("{1,10}", "{1,30}", "+")]
+_SLICES = [rf'[^"\\<>=\x00-\x1F\x7F]{length}' for length in ("{1,10}", "{1,30}", "+")]
 
 
 class GrammarCompiler:

@@ -22,8 +22,10 @@ SHARED_RULES = (
 )
 
 _MAX_UNORDERED = 64  # the bits of a rule's parameter
-# Counting characters costs a pass over the vocabulary at every token, and memory for each count.
-_MAX_COUNTED_CHARS = 64
+# Counting the characters of _TEXT overwhelms the lexer, so counted values have a simpler form that
+# cannot hold most tags. That suits titles; a longer limit is likely on a file, and is not enforced.
+_MAX_COUNTED_CHARS = 1000
+_MAX_LEAST_CHARS = 8  # a lower limit that is cheap enough to count in _TEXT
 _STRING_LIMITS = ("pattern", "minLength", "maxLength")
 _UNENFORCED = ("anyOf", "oneOf", "allOf", "not", "if", "minProperties", "dependentRequired")
 
@@ -91,33 +93,43 @@ class FunctionGrammar:
         types = Parameters({"properties": {"value": schema}}).types("value")
         if "string" not in types:
             return self._json(schema)
-        if not (limits := self._string_limits(schema)):
+        pattern, texts = self._pattern(schema), self._counted(schema)
+        if not pattern and not texts:
             return "xml_text"
-        self.rules.append(f"{name.upper()}: ({' & '.join([*limits, _TEXT])}) {_END}")
+        terminals = [f"{name.upper()}_{n}" for n in range(len(texts) or 1)]
+        for terminal, text in zip(terminals, texts or [_TEXT], strict=True):
+            self.rules.append(f"{terminal}: ({pattern}{' & ' * bool(pattern)}{text}) {_END}")
         others = sorted(types - {"string"}) if "type" in schema else []
         rest = {k: v for k, v in schema.items() if k not in _STRING_LIMITS} | {"type": others}
-        return name.upper() + (f" | {self._json(rest)}" if others else "")
+        return " | ".join([*terminals, self._json(rest)] if others else terminals)
 
     def _json(self, schema: object) -> str:
         rule, why = json_rule(schema, self._root, otherwise={})
         self.gaps += [why] * bool(why)
         return f"{rule} {_END}"
 
-    def _string_limits(self, schema: Schema) -> list[str]:
+    def _pattern(self, schema: Schema) -> str:
         from llguidance import regex_to_lark
 
-        limits = []
-        if isinstance(pattern := schema.get("pattern"), str):
-            before = "" if pattern.startswith("^") else "(?s:.*)"
-            anchored = pattern.endswith("$") and not pattern.endswith("\\$")
-            inner = regex_to_lark(pattern[not before : len(pattern) - anchored], "dw")
-            limits.append(f"/{before}({inner}){'' if anchored else '(?s:.*)'}/")
-        for word, counts in (("minLength", "{},"), ("maxLength", "0,{}")):
-            if (count := schema.get(word)) is None:
-                continue
-            if count <= _MAX_COUNTED_CHARS:
-                limits.append(f"/(?s:.{{{counts.format(int(count))}}})/")
-            else:
-                self.gaps.append(f"{word} above {_MAX_COUNTED_CHARS}")
-        self.gaps += [why for limit in limits if (why := fault(limit, terminal=True))]
-        return [limit for limit in limits if not fault(limit, terminal=True)]
+        if not isinstance(pattern := schema.get("pattern"), str):
+            return ""
+        starts = pattern.startswith("^")
+        ends = pattern.endswith("$") and not pattern.endswith("\\$")
+        inner = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
+        terminal = f"/{'' if starts else '(?s:.*)'}({inner}){'' if ends else '(?s:.*)'}/"
+        if why := fault(terminal, terminal=True):
+            self.gaps.append(why)
+            return ""
+        return terminal
+
+    def _counted(self, schema: Schema) -> list[str]:
+        """Terminals for the strings of an allowed length; none where any length will do."""
+        least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+        if max(least, most or 0) > _MAX_COUNTED_CHARS:
+            self.gaps.append(f"a length above {_MAX_COUNTED_CHARS}")
+            least, most = min(least, _MAX_LEAST_CHARS), None
+        if most is None and least <= _MAX_LEAST_CHARS:
+            return [f"/(?s:.{{{least},}})/ & {_TEXT}"] if least else []
+        plain = f"/[^<]{{{least},{'' if most is None else int(most)}}}/"
+        pairs = _MAX_COUNTED_CHARS if most is None else int(most) // 2
+        return [plain] + [rf"/([^<]|<[^<\/p]){{{least},{pairs}}}/"] * (least <= pairs)
