@@ -148,7 +148,8 @@ def _add_tokenizer(
         )
     tokens, types = zip(*(entries[id] for id in range(config["vocab_size"])), strict=True)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("refact")
+    # llama.cpp's converter writes "refact", which splits digits off; Granite's tokenizer does not.
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
     writer.add_token_types([int(t) for t in types])
     writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
