@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(worker_command: Sequence[str] = ENGINE_COMMAND) -> None:
     arguments = vars(_parser().parse_args())
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a pool that nothing here uses
     handler = logging.StreamHandler()
     handler.setFormatter(OneLineFormatter())
     logging.basicConfig(handlers=[handler])

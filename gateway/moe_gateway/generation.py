@@ -9,7 +9,7 @@ from moe_engine.steering.stop_strings import StopScanner
 from moe_engine.tokenizer import StreamDecoder
 from moe_engine.vocabulary import Vocabulary
 from moe_gateway.planning import Plan
-from moe_gateway.replies import CallArguments, CallEnd, CallStart, Content, Reasoning, ReplyEvent
+from moe_gateway.replies import CallEnd, CallStart, Content, Reasoning, ReplyEvent
 from moe_gateway.supervisor import JobEvent
 
 
@@ -70,7 +70,6 @@ class Generation:
         self._scanner = StopScanner(plan.request.stop_strings)
         self._output_tokens = self._reasoning_tokens = 0
         self._open_call: int | None = None
-        self._open_call_is_bare = False
 
     def feed(self, event: JobEvent) -> Iterator[Event]:
         match event:
@@ -121,13 +120,10 @@ class Generation:
                 self._open_call = event.index
             elif isinstance(event, CallEnd):
                 self._open_call = None
-            self._open_call_is_bare = isinstance(event, CallStart)
             yield event
 
     def _break_call(self) -> Iterator[Event]:
         if self._open_call is not None:
-            if self._open_call_is_bare:  # clients take no arguments for {}, and would run the call
-                yield CallArguments(self._open_call, "{")
             yield CallBroken(self._open_call)
             self._open_call = None
 

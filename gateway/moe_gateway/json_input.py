@@ -4,10 +4,13 @@ The result has bounded depth, only finite numbers and no lone surrogates. Prompt
 on the last: it marks the template's own control tokens with a surrogate.
 """
 
+import contextlib
 import json
 import math
 import re
 from typing import Any
+
+import msgspec
 
 MAX_DEPTH = 128
 
@@ -18,13 +21,21 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 def parse_json(data: bytes | bytearray | str) -> Any:
     """Raises ValueError, with a message that follows "is not valid JSON: "."""
     try:
+        return _clean(_decode(data), MAX_DEPTH)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def _decode(data: bytes | bytearray | str) -> Any:
+    # msgspec needs no decoded copy of a large body. Python's parser then takes what it refuses:
+    # a BOM, lone surrogates and raw control characters.
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(data)
+    try:
         text = data if isinstance(data, str) else data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8") from None
-    try:
-        return _clean(json.loads(text, strict=False), MAX_DEPTH)
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+    return json.loads(text, strict=False)
 
 
 def _clean(value: Any, depth: int) -> Any:

@@ -88,7 +88,8 @@ class Planner:
         return Plan(request, parser)
 
     def count(self, conversation: Conversation) -> int:
-        return len(self.model.renderer.encode(self._render(conversation)[0].text))
+        text = self._render(conversation)[0].text
+        return self._estimate_enormous(text) or len(self.model.renderer.encode(text))
 
     def completion(self, prompt: list[str | int], controls: Controls) -> Plan:
         """The caller writes the whole prompt, so spelled special tokens count as such."""
@@ -127,14 +128,19 @@ class Planner:
         prompt = self.model.renderer.render(conversation, variables)
         if variables.get("enable_thinking") is False:
             return prompt, 0 if prompt.in_reasoning else None  # the template may have no switch
-        return prompt, budget if budget > 0 else None
+        return prompt, budget if 0 < budget < self.context else None
 
     def _refuse_enormous(self, text: str) -> None:
+        if tokens := self._estimate_enormous(text):
+            raise ContextOverflow(tokens, self.context)
+
+    def _estimate_enormous(self, text: str) -> int | None:
         length = SAMPLE_CHARACTERS_PER_TOKEN * self.context
         if len(text) > length:
             tokens = len(self.model.renderer.encode(text[:length]))
             if tokens > self.context:
-                raise ContextOverflow(tokens * len(text) // length, self.context)
+                return tokens * len(text) // length
+        return None
 
     def _request(self, tokens: list[int], controls: Controls) -> Generate:
         if not tokens:

@@ -61,10 +61,11 @@ def read_and_write(client, project):
 def replies(client, project, silence):
     """The write is given only once the prompt shows what the read returned."""
     read, write = read_and_write(client, project)
+    aider_silence = silence if client == "aider" else 0  # it adds a named file unasked
     has_tools = "" if client == "aider" else r"<\|im_start\|>tools.*"
     return [
         {"when": "ALPHA-7391", "text": "Step three.\n</think>\n\nAll done."},
-        {"when": SECRET, "text": f"Step two.\n</think>\n\n{write}"},
+        {"when": SECRET, "text": f"Step two.\n</think>\n\n{write}", "wait": aider_silence},
         {"when": has_tools + TASK, "text": f"Step one.\n</think>\n\n{read}", "wait": silence},
         {"when": "", "text": "</think>A title"},
     ]

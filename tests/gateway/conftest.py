@@ -26,8 +26,9 @@ def gateway(shared_gateway):
     """One process serves most tests. The prompt ends in an open <think>, as Qwen3.6's does."""
     shared_gateway.will_say("Hmm.\n</think>\n\nHello!")
     shared_gateway.forget_commands()
+    seen = len(shared_gateway.log)
     yield shared_gateway
-    assert "Traceback" not in shared_gateway.log
+    assert "Traceback" not in shared_gateway.log[seen:]
 
 
 @pytest.fixture
@@ -38,3 +39,11 @@ def start_gateway(text_model, tmp_path):
             return stack.enter_context(Gateway(tmp_path, "--model", model, *flags, **options))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def openai_client(shared_gateway):
+    import openai
+
+    with openai.OpenAI(base_url=f"{shared_gateway.url}/v1", api_key="-", max_retries=0) as client:
+        yield client

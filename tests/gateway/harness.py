@@ -1,4 +1,4 @@
-"""Runs the gateway as a process, over the scripted worker, and looks at both of its sides."""
+"""Runs the gateway as a process, usually over the scripted worker, and watches both its sides."""
 
 import json
 import os
@@ -52,13 +52,14 @@ def frames(lines):
 
 
 class Gateway:
-    def __init__(self, folder, *flags, script=None, environment=None):
+    def __init__(self, folder, *flags, script=None, environment=None, scripted=True):
         self.folder = Path(folder)
         self.script(**script or {})
-        launcher = Path(__file__).with_name("scripted_gateway.py")
+        launcher = [Path(__file__).with_name("scripted_gateway.py"), folder]
+        launcher = launcher if scripted else ["-m", "moe_gateway"]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, launcher, folder, "--port", "0", *flags],
+                [sys.executable, *launcher, "--port", "0", *flags],
                 stdout=log,
                 stderr=log,
                 env=clean_environment(folder) | (environment or {}),

@@ -11,6 +11,7 @@ from moe_gateway.config.sizes import format_size
 from moe_gateway.json_input import parse_json
 
 UPLOAD_SECONDS = 120
+MAX_VALUES = 1_000_000  # parsed, a tiny value takes up to 70 bytes
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ def decode_body(body: bytearray, kind: type[T]) -> T:
     """Empties `body`, which may be large. A null field counts as absent."""
     if not body:
         raise ApiError(400, "the request body is empty; send a JSON object")
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise ApiError(413, f"the request body exceeds the limit of {MAX_VALUES:,} JSON values")
     try:
         value = parse_json(body)
     except ValueError as error:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from moe_engine.protocol import Progress
 from moe_gateway.api.bodies import Fields
@@ -18,6 +19,8 @@ from moe_gateway.planning import Planner
 from moe_gateway.replies import Content, Demands, check_schema, guide
 from moe_gateway.served_model import ServedModel
 
+MAX_TOKENIZE_CHARACTERS = 4 << 20
+
 
 class NativeRequest(SamplingFields, kw_only=True):
     prompt: RawPrompt
@@ -30,7 +33,7 @@ class NativeRequest(SamplingFields, kw_only=True):
 
 
 class TokenizeRequest(Fields, kw_only=True):
-    content: str
+    content: Annotated[str, Meta(max_length=MAX_TOKENIZE_CHARACTERS)]
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

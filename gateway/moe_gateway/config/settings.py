@@ -40,6 +40,12 @@ def _words(value: Any) -> Any:
     return [word.strip() for word in value.split(",") if word.strip()]
 
 
+def _count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    return value
+
+
 def _table(value: Any) -> Any:
     return parse_json(value) if isinstance(value, str) else value
 
@@ -52,6 +58,7 @@ Auto = BeforeValidator(_auto)
 Word = BeforeValidator(_word)
 Size = Annotated[int, Field(ge=0, lt=1 << 60), BeforeValidator(_size)]
 Rate = Annotated[int, Field(gt=0, lt=1 << 60), BeforeValidator(_rate)]
+Whole = Annotated[int, BeforeValidator(_count)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Words = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_words)]
 FileName = Annotated[str, AfterValidator(os.path.expanduser)]
@@ -65,12 +72,12 @@ class Section(BaseModel):
 
 class ServerSection(Section):
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65_535)] = 8090
+    port: Annotated[Whole, Field(ge=0, le=65_535)] = 8090
     api_key: Annotated[Words, Field(repr=False)] = ()
     allowed_hosts: Words = ()
     allowed_origins: Words = ()
     max_body: Annotated[Size, Field(gt=0)] = 32 << 20
-    max_requests: Annotated[int, Field(ge=1)] = 64
+    max_requests: Annotated[Whole, Field(ge=1)] = 64
 
 
 class ModelSection(Section):
@@ -94,14 +101,14 @@ class CacheSection(Section):
 
 class EngineSection(Section):
     device: Annotated[Device, Word] = "auto"
-    threads: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, Auto] = None
+    threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
 
 
 class ReasoningSection(Section):
     mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
-    budget: Annotated[int, Field(ge=-1, le=1 << 24)] = -1
+    budget: Annotated[Whole, Field(ge=-1, le=1 << 24)] = -1
     preserve: bool = True
 
 

@@ -112,7 +112,8 @@ class ResponsesRequest(SamplingFields, kw_only=True):
                 raise invalid(
                     "tool_choice", "use auto, none, required, or one tool's type and name"
                 )
-            name, choice = flat_name(choice.namespace, choice.name), "required"
+            origin = toolbox.origin(flat_name(choice.namespace, choice.name))
+            name, choice = flat_name(origin.namespace, origin.name), "required"
         return Conversation(
             messages=messages,
             tools=list(toolbox.specs.values()),

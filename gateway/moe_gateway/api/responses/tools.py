@@ -56,7 +56,7 @@ class Toolbox:
         return added
 
     def origin(self, name: str) -> Origin:
-        """Models sometimes leave the namespace out, which is harmless where one tool fits."""
+        """The namespace may be left out where only one tool has that name."""
         fitting = [origin for origin in self._origins.values() if origin.name == name]
         guess = fitting[0] if len(fitting) == 1 else Origin("function", name)
         return self._origins.get(name, guess)

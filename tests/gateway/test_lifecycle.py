@@ -1,0 +1,119 @@
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from tests.gateway.harness import CHAT, MESSAGES, RESPONSES, clean_environment, eventually, frames
+
+
+def refusal(home, *flags):
+    result = subprocess.run(
+        [sys.executable, "-m", "moe_gateway", *map(str, flags)],
+        env=clean_environment(home),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0
+    assert result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
+def test_a_port_in_use(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is already in use" in refusal(tmp_path, "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--model", "no\x1b[2J\nsuch.gguf"], r"no\x1b[2J\nsuch.gguf does not exist"),
+        (["--host", "0.0.0.0"], "server.api_key"),
+        (["--modle", "x"], "--help"),
+    ],
+)
+def test_a_bad_launch_gives_one_line(flags, complaint, tmp_path):
+    assert complaint in refusal(tmp_path, "--port", 0, *flags)
+
+
+def test_a_fatal_first_load_ends_the_gateway(start_gateway):
+    gateway = start_gateway(script={"fatal": "limits.ram is too small; raise it"})
+    assert gateway.process.wait(60) == 1
+    assert gateway.log.endswith("\nmoe-gateway: limits.ram is too small; raise it\n")
+    assert "Traceback" not in gateway.log
+
+
+def test_loading_then_serving_then_stopping(start_gateway):
+    gateway = start_gateway(script={"hold_load": True})
+    eventually(lambda: "reading the script" in gateway.log)
+    process = psutil.Process(gateway.process.pid)
+    (address,) = [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
+    assert address.ip == "127.0.0.1"
+    gateway.http.base_url = f"http://127.0.0.1:{address.port}"
+    assert gateway.http.get("/health").status_code == 503
+    assert "Retry-After" in gateway.post(CHAT).headers
+    assert gateway.http.get("/status").json()["loading"]["fraction"] == 0.5
+    set_aside = gateway.commands("Load")[0]["settings"]["gateway_ram"]
+    assert process.memory_info().rss < set_aside < 2.5 * process.memory_info().rss
+    assert not [area for area in process.memory_maps() if "libtorch" in area.path]
+
+    gateway.will_say("Hmm", then="hang")
+    assert gateway.wait_until_ready().http.get("/health").json() == {"status": "ok"}
+    worker = gateway.http.get("/status").json()["worker_pid"]
+    with gateway.open_stream(CHAT) as response:
+        gateway.process.send_signal(signal.SIGINT)
+        assert "shutting down" in list(frames(response.iter_lines()))[-1]["error"]["message"]
+    assert gateway.process.wait(30) == 0
+    assert not psutil.pid_exists(worker)
+    assert "Traceback" not in gateway.log
+
+
+def test_a_crash_fails_the_requests_in_flight_and_no_others(start_gateway):
+    gateway = start_gateway().wait_until_ready()
+    gateway.will_say("Hmm", then="hang")
+    with gateway.open_stream(MESSAGES) as bystander:
+        eventually(lambda: gateway.http.get("/status").json()["engine"]["running"])
+        lines = bystander.iter_lines()
+        next(frame for frame in frames(lines) if frame["type"] == "content_block_delta")
+        gateway.will_say("Hmm", then="crash")
+        assert gateway.post(CHAT).status_code == 503
+        assert list(frames(lines))[-1]["error"]["type"] == "api_error"
+    gateway.will_say("</think>Back.")
+    assert gateway.ask(CHAT)["choices"][0]["message"]["content"] == "Back."
+    assert gateway.http.get("/status").json()["restarts"] == 1
+
+
+def test_an_engine_error_ends_each_stream_in_its_own_way(gateway):
+    gateway.will_say("Hmm", then="error")
+    assert gateway.stream(CHAT)[-1]["error"]["message"] == "the disk failed"
+    assert gateway.stream(MESSAGES)[-1]["type"] == "error"
+    assert gateway.stream(RESPONSES)[-1]["response"]["error"]["message"] == "the disk failed"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_cancels(gateway, stream):
+    gateway.will_say("Hmm", then="hang")
+    with pytest.raises(httpx.ReadTimeout):
+        gateway.http.post("/v1/completions", json={"prompt": "a", "stream": stream}, timeout=0.3)
+    assert eventually(lambda: gateway.commands("Cancel"))[0]["id"] == gateway.request["id"]
+    eventually(lambda: gateway.http.get("/status").json()["engine"]["running"] == 0)
+
+
+def test_heartbeats_are_real_events(start_gateway):
+    gateway = start_gateway(environment={"HEARTBEAT_SECONDS": "0.005"}).wait_until_ready()
+    gateway.will_say("", then="hang")
+
+    def first(path, count):
+        with gateway.open_stream(path) as response:
+            events = frames(response.iter_lines())
+            return [next(events) for _ in range(count)]
+
+    assert [chunk["choices"][0]["delta"] for chunk in first(CHAT, 3)[1:]] == [{}, {}]
+    assert [event["type"] for event in first(RESPONSES, 4)[1:]] == ["response.in_progress"] * 3
+    events = first(MESSAGES, 20)
+    assert [event["type"] for event in events[:3]] == ["message_start", "ping", "ping"]
+    assert {"type": "thinking_delta", "thinking": ""} in [event.get("delta") for event in events]
