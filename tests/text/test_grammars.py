@@ -183,6 +183,14 @@ def test_a_schema_beyond_the_grammar_still_gives_a_call(format, schema, value):
     assert ending(format, fields, before="No") == "refused"
 
 
+def test_json_may_be_indented_but_not_padded():
+    fields = guided("granite", response_schema={"type": "object"})
+    for indent in (None, 2, "\t"):
+        assert ending("granite", fields, before=json.dumps({"a": [1, {}]}, indent=indent)) == EOS
+    for padding in (" " * 100, "\n" * 100):
+        assert ending("granite", fields, before="{" + padding + "}") == "refused"
+
+
 def test_a_gap_is_noted_and_the_rest_is_enforced():
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     fields = guided("granite", notes=1, response_schema=schema)

@@ -8,8 +8,9 @@ from functools import lru_cache
 from moe_gateway.replies.parameters import resolve
 from moe_gateway.replies.schemas import Schema
 
-# Spaced as chat templates write it. Free white space lets a model pad until the token limit.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Models want to indent JSON, and write worse when they cannot. Unlimited white space would let one
+# pad until the token limit.
+_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
