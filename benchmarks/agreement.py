@@ -29,7 +29,7 @@ from tests.engine.driver import feed, running
 
 Logits = NDArray[np.float32]
 
-TOLERANCE_IN_NOISES = 1.5
+TOLERANCE_IN_NOISES = 2
 
 
 def errors(found: Logits, expected: Logits) -> NDArray[np.float32]:

@@ -43,6 +43,7 @@ class Size:
     q6_down_layers: tuple[int, ...]
     vocab: int
     first_special: int
+    embedding_gain: float = 1.0
 
 
 SIZES = {
@@ -50,6 +51,8 @@ SIZES = {
         layers=40, attention_interval=4, hidden=2048, heads=16, kv_heads=2, key_heads=16,
         value_heads=32, experts=256, experts_used=8, expert_width=512,
         q6_down_layers=(34, 38, 39), vocab=248_320, first_special=248_044,
+        # At 1, forty random blocks amplify rounding until two right engines differ by 45%.
+        embedding_gain=4.0,
     ),
     "tiny": Size(
         layers=4, attention_interval=2, hidden=512, heads=4, kv_heads=2, key_heads=4,
@@ -119,7 +122,7 @@ def model_tensors(s: Size, vocab: int, mtp: bool) -> list[Tensor]:
     return [
         Tensor("output.weight", (vocab, s.hidden), Q.Q6_K),
         Tensor("output_norm.weight", (s.hidden,), Q.F32),
-        Tensor("token_embd.weight", (vocab, s.hidden), Q.Q8_0),
+        Tensor("token_embd.weight", (vocab, s.hidden), Q.Q8_0, s.embedding_gain),
         *(t for layer in range(s.layers + mtp) for t in block_tensors(s, layer)),
     ]
 

@@ -14,6 +14,9 @@ from benchmarks.standin.blueprint import Blueprint
 from benchmarks.standin.outliers import with_outliers
 from benchmarks.standin.writer import write_standin
 
+# As many experts as the real model, so that the last fills a byte; narrow, to stay small.
+ALL_EXPERTS = replace(qwen.SIZES["tiny"], layers=2, experts=256, experts_used=8, expert_width=32)
+
 
 def unquantised(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, tensors=[replace(t, type=Q.F32) for t in blueprint.tensors])
@@ -55,6 +58,7 @@ VARIANTS = {
     "all_types": lambda: all_types(tiny_qwen()),
     "outliers": tiny_qwen,
     "outliers_f32": lambda: unquantised(tiny_qwen()),
+    "all_experts_f32": lambda: unquantised(qwen.blueprint(ALL_EXPERTS, mtp=False)),
     "granite": granite.blueprint,
     "granite_f32": lambda: unquantised(granite.blueprint()),
 }

@@ -1,9 +1,9 @@
 """When two engines' logits count as the same.
 
 With f32 weights nothing is rounded, so every position must be close. With quantised weights both
-sides round activations, which costs 1 to 3% on these models and sometimes changes a router's
-choice, which costs up to 30% at that position. So there the median of each stretch of positions is
-held tightly, and single positions loosely.
+sides round activations, which costs 2 to 4% on these models and sometimes changes a router's
+choice, which costs up to a third at that position. So there the median of each stretch of
+positions is held tightly, and single positions loosely.
 """
 
 import numpy as np

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.agreement import misaddressed
 from benchmarks.standin import granite, qwen
 from moe_engine.gguf_file import read_gguf
-from tests.agreement.closeness import CHUNKS, assert_within_rounding
+from tests.agreement.closeness import CHUNKS, EXACT, assert_within_rounding, position_errors
 from tests.engine import driver
 from tests.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
 from tests.references.transformers_model import transformers_logits
@@ -46,6 +46,21 @@ def rope_on_halves(name, data):
         rows[:] = rows[:, np.arange(granite.HEAD_DIM).reshape(2, -1).T.ravel()]
 
 
+def without_expert_255(name, data):
+    if name == "ffn_down_exps":
+        data[255] = 0
+
+
+def edited(path, mistake, folder):
+    copy = shutil.copyfile(path, folder / "edited.gguf")
+    reader = gguf.GGUFReader(copy, "r+")
+    for tensor in reader.tensors:
+        if tensor.name.startswith("blk."):
+            mistake(tensor.name.split(".")[2], tensor.data)
+    reader.data.flush()
+    return copy
+
+
 def assert_both_references_object(found, path, variant):
     with pytest.raises(AssertionError):
         assert_within_rounding(found, transformers_logits(path, TOKENS))
@@ -62,14 +77,16 @@ def assert_both_references_object(found, path, variant):
     ],
 )
 def test_a_wrong_convention_is_caught(tiny_model, tmp_path, variant, mistake):
-    copy = shutil.copyfile(tiny_model(variant), tmp_path / "permuted.gguf")
-    reader = gguf.GGUFReader(copy, "r+")
-    for tensor in reader.tensors:
-        if tensor.name.startswith("blk."):
-            mistake(tensor.name.split(".")[2], tensor.data)
-    reader.data.flush()
-    found = driver.logits(copy, TOKENS, chunks=CHUNKS)
+    found = driver.logits(edited(tiny_model(variant), mistake, tmp_path), TOKENS, chunks=CHUNKS)
     assert_both_references_object(found, tiny_model(variant), variant)
+
+
+def test_losing_expert_255_is_caught_in_prompts_and_in_decoding(tiny_model, tmp_path):
+    path = edited(tiny_model("all_experts_f32"), without_expert_255, tmp_path)
+    found = driver.logits(path, TOKENS, chunks=CHUNKS, kv_type="f32")
+    errors = position_errors(found[:, COLUMNS], recorded_logits("all_experts_f32"))
+    prompt, decoding = np.split(errors, [sum(CHUNKS)])
+    assert min(prompt.max(), decoding.max()) > 100 * EXACT
 
 
 def test_the_wrong_experts_in_one_layer_are_caught(tiny_model):
