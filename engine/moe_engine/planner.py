@@ -15,6 +15,8 @@ from moe_engine.sequences import pages_per_block
 
 LEAST_CONTEXT = 1024
 SMALLEST_PASS = 64
+# llguidance keeps 143 MiB for Qwen3.6's 248,320 tokens, and takes 170 MiB while it builds them.
+GRAMMAR_BYTES_PER_TOKEN = 720
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class DoesNotFit(UserError):
             f"({parts}); set {key} to {least}MiB or more, or choose a smaller model"
         )
         self.key = key
+
+
+def grammar_bytes(model: Model) -> int:
+    """Experts have this RAM until a request first brings a grammar."""
+    return model.vocab * GRAMMAR_BYTES_PER_TOKEN
 
 
 def _mixer_floats(model: Model) -> int:
@@ -107,6 +114,7 @@ def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget 
     rows = 0 if model.tied and not vram else min(CACHED_ROWS, model.vocab)
     in_ram = {
         "runtime": ram.runtime,
+        "grammars": grammar_bytes(model),
         "experts": model.experts.least_ram_bytes,
         "embeddings": rows * model.embedding.row_bytes,
     }

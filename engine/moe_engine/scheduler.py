@@ -13,6 +13,7 @@ from moe_engine.generation import Generation, Send, check_request
 from moe_engine.loader import Engine
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.ops.tensors import MAX_ROWS
+from moe_engine.planner import grammar_bytes
 from moe_engine.protocol import Cancel, Command, Finished, Generate, GetStats, Stats
 from moe_engine.sampling import Draw
 from moe_engine.steering import SteeringFactory
@@ -69,8 +70,10 @@ class Scheduler:
     def _start(self, request: Generate) -> None:
         try:
             check_request(request, self._runner.model.vocab, self._engine.context)
+            if request.grammar and "grammars" not in self._engine.ram.use:
+                self._engine.ram.reserve("grammars", grammar_bytes(self._runner.model))
             steering = self._steering.create(request)
-        except UserError as error:
+        except (UserError, OutOfMemory) as error:
             return self._send(Finished(id=request.id, reason="error", detail=str(error)))
         self._runner.sequences.rewind(self._sequence, self._reusable(request))
         self._running = Generation(
