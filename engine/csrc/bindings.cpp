@@ -142,7 +142,11 @@ static void bind_store(nb::module_& m) {
             return places;
         }, NoGil())
         .def("warm", &ExpertStore::warm, NoGil())
-        .def("start_moves", [](ExpertStore& s, double up, double down) { return triples(s.start_moves(up, down)); })
+        .def("start_moves", [](ExpertStore& s, double up, double down) {
+            std::vector<std::pair<bool, Triple>> moves;  // downwards, copy
+            for (Copy c : s.start_moves(up, down)) moves.emplace_back(c.to == RAM, Triple(c.target, c.source, c.bytes));
+            return moves;
+        })
         .def("grow", [](ExpertStore& store, Tier tier, int pool, const std::vector<std::pair<u64, u64>>& added) {
             std::vector<SlotAddress> slots;
             for (auto [own, on_gpu] : added) slots.push_back({own, on_gpu});

@@ -84,7 +84,7 @@ std::vector<Copy> ExpertStore::copies(const std::vector<Move>& moves) const {
     for (const Move& move : moves) {
         const auto& slots = slots_[cache.pool_of(move.expert)];
         copies.push_back({slots[move.to].at(move.to_slot).own, slots[move.from].at(move.from_slot).own,
-                          cache.slot_bytes(move.expert)});
+                          cache.slot_bytes(move.expert), move.to});
     }
     return copies;
 }

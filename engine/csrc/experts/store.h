@@ -27,6 +27,7 @@ struct SlotAddress {
 
 struct Copy {
     u64 target, source, bytes;
+    Tier to;
 };
 
 struct Hits {

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB, round_up
 
@@ -20,7 +23,7 @@ class Scratch:
         self._blocks = [arena.allocate("scratch", decode_bytes)]
         self._used = [0]
         self._marks: list[list[int]] = []
-        self.may_grow = True
+        self._may_grow = True
 
     def take(self, nbytes: int) -> int:
         nbytes = round_up(nbytes, ALIGNMENT)
@@ -28,10 +31,18 @@ class Scratch:
             if self._used[i] + nbytes <= block.nbytes:
                 self._used[i] += nbytes
                 return block.address + self._used[i] - nbytes
-        assert self.may_grow, "a decode step outgrew its scratch"
+        assert self._may_grow, "a decode step outgrew its scratch"
         self._blocks.append(self._arena.allocate("scratch", max(nbytes, SMALLEST_BLOCK)))
         self._used.append(nbytes)
         return self._blocks[-1].address
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self._may_grow = False
+        try:
+            yield
+        finally:
+            self._may_grow = True
 
     def trim(self) -> None:
         """Returns the borrowed blocks."""

@@ -1,0 +1,25 @@
+"""Compiles every kernel for each supported generation of card. Needs no GPU."""
+
+from __future__ import annotations
+
+from moe_engine.ops.cuda.compiler import compile_kernels
+
+# Between them these cover every head size and KV format, each with all the weight formats.
+BUILDS = {
+    75: (256, 8, "KvQ8"),
+    86: (64, 2, "KvF16"),
+    89: (128, 16, "KvQ8"),
+    90: (256, 8, "KvF32"),
+    120: (256, 8, "KvQ8"),
+}
+
+
+def main() -> None:
+    for capability, (dim, heads, kv) in BUILDS.items():
+        defines = {"HEAD_DIM": dim, "HEADS_PER_KV": heads, "KV_FORMAT": kv}
+        images = compile_kernels(capability, defines, None)
+        print(f"sm_{capability}: {len(images)} files, {sum(map(len, images)):,} bytes", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Compiles the kernels with NVRTC, so that users need no CUDA toolkit, and caches the result."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+KERNELS = Path(__file__).parent / "kernels"
+INCLUDE = Path(__file__).parents[2] / "include"
+CACHE_MAGIC = b"moe-kernels 1\n"  # then the SHA-256 of the image, then the image
+COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
+
+
+class CompileError(Exception):
+    pass
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(result[0].name)
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def version() -> tuple[int, int]:
+    major, minor = _checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def compile_kernels(
+    capability: int, defines: Mapping[str, object], cache_dir: str | None
+) -> list[bytes]:
+    """One loadable image for each .cu file. A card newer than NVRTC gets PTX."""
+    known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= capability)
+    target = f"sm_{known}" if known == capability else f"compute_{known}"
+    options = [f"-arch={target}", "-std=c++17", "--fmad=false", "-default-device"]
+    headers = {
+        p.name: p.read_bytes() for p in sorted([*INCLUDE.glob("*.h"), *KERNELS.glob("*.cuh")])
+    }
+    prelude = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "#line 1\n"
+
+    def image_of(path: Path) -> bytes:
+        source = prelude.encode() + path.read_bytes()
+        if cache_dir is None:
+            return _compile(path.name, source, headers, options)
+        key = hashlib.sha256(repr((version(), source, headers, options)).encode()).hexdigest()
+        cached = Path(cache_dir, "kernels", f"{path.stem}-{key[:24]}")
+        if (image := _read_cached(cached)) is None:
+            image = _compile(path.name, source, headers, options)
+            _write_cached(cached, image)
+        return image
+
+    with ThreadPoolExecutor(COMPILERS_AT_ONCE) as pool:
+        return list(pool.map(image_of, sorted(KERNELS.glob("*.cu"))))
+
+
+def _compile(name: str, source: bytes, headers: dict[str, bytes], options: list[str]) -> bytes:
+    names = [header.encode() for header in headers]
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source, name.encode(), len(names), list(headers.values()), names)
+    )
+
+    def output(size_of: Any, copy: Any) -> bytes:
+        buffer = bytearray(_checked(size_of(program)))
+        _checked(copy(program, buffer))
+        return bytes(buffer)
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])[0]:
+            raise CompileError(
+                output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+            )
+        if options[0].startswith("-arch=sm"):
+            return output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _seal(image: bytes) -> bytes:
+    return CACHE_MAGIC + hashlib.sha256(image).digest() + image
+
+
+def _read_cached(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    image = stored[len(_seal(b"")) :]
+    return image if stored == _seal(image) else None
+
+
+def _write_cached(path: Path, image: bytes) -> None:
+    with contextlib.suppress(OSError):  # the next start compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(_seal(image))
+        partial.replace(path)

@@ -1,0 +1,165 @@
+"""The few calls of the CUDA driver that the engine makes. Handles are opaque."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+from cuda.bindings import driver as cu
+
+from moe_engine.memory.arena import OutOfMemory
+
+# The context reserves this much for every thread that the card can run; the default is 1,024. It
+# grows by itself if a kernel needs more.
+STACK_BYTES = 64
+
+
+class CudaError(Exception):
+    """The context may be unusable from here on."""
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemory("the GPU's driver has no more memory")
+    if result[0]:
+        raise CudaError(result[0].name)
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def version() -> int:
+    return int(_checked(cu.cuDriverGetVersion()))
+
+
+class Gpu:
+    """The first visible card. Use it from the thread that made it."""
+
+    def __init__(self) -> None:
+        _checked(cu.cuInit(0))
+        self._device = _checked(cu.cuDeviceGet(0))
+        self.name: str = _checked(cu.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        self.capability = 10 * major + minor
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self._used_before = self._nvml_use()[1]
+        _checked(cu.cuCtxSetCurrent(_checked(cu.cuDevicePrimaryCtxRetain(self._device))))
+        cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
+        self.stream = self.new_stream()
+
+    def close(self) -> None:
+        _checked(cu.cuDevicePrimaryCtxRelease(self._device))
+
+    def free_bytes(self) -> int:
+        return int(_checked(cu.cuMemGetInfo())[0])
+
+    def used_bytes(self) -> int:
+        """This process's VRAM, its context included, as nvidia-smi shows it. Containers and WSL
+        hide that figure, and get what the whole card has gained since the start."""
+        own, now = self._nvml_use()
+        if own or now is None or self._used_before is None:
+            free, total = _checked(cu.cuMemGetInfo())
+            return own or int(total - free)
+        return max(now - self._used_before, 0)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(_checked(cu.cuMemAlloc(nbytes)))
+
+    def free(self, address: int) -> None:
+        _checked(cu.cuMemFree(address))
+
+    def register(self, address: int, nbytes: int) -> int:
+        """Pins RAM. Gives its address for kernels."""
+        _checked(cu.cuMemHostRegister(address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
+        return int(_checked(cu.cuMemHostGetDevicePointer(address, 0)))
+
+    def unregister(self, address: int) -> None:
+        _checked(cu.cuMemHostUnregister(address))
+
+    def copy(self, stream: Any, target: int, source: int, nbytes: int) -> None:
+        """A source in unpinned RAM has been read when this returns."""
+        _checked(cu.cuMemcpyAsync(target, source, nbytes, stream))
+
+    def zero(self, address: int, nbytes: int) -> None:
+        _checked(cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
+
+    def new_stream(self) -> Any:
+        return _checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def synchronize(self, stream: Any) -> None:
+        _checked(cu.cuStreamSynchronize(stream))
+
+    def is_idle(self, stream: Any) -> bool:
+        result = cu.cuStreamQuery(stream)
+        return result[0] != cu.CUresult.CUDA_ERROR_NOT_READY and not _checked(result)
+
+    def new_event(self) -> Any:
+        return _checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def record(self, stream: Any, event: Any) -> None:
+        _checked(cu.cuEventRecord(event, stream))
+
+    def wait(self, stream: Any, event: Any) -> None:
+        _checked(cu.cuStreamWaitEvent(stream, event, 0))
+
+    def await_event(self, event: Any) -> None:
+        _checked(cu.cuEventSynchronize(event))
+
+    def load(self, image: bytes) -> dict[str, Any]:
+        """The image's kernels by name."""
+        module = _checked(cu.cuModuleLoadData(image))
+        count = _checked(cu.cuModuleGetFunctionCount(module))
+        functions = _checked(cu.cuModuleEnumerateFunctions(count, module))
+        names = [_checked(cu.cuFuncGetName(function)).decode() for function in functions]
+        return {name: _checked(cu.cuModuleGetFunction(module, name.encode())) for name in names}
+
+    def launch(
+        self,
+        stream: Any,
+        function: Any,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared_bytes: int,
+        parameters: int,
+    ) -> None:
+        _checked(
+            cu.cuLaunchKernel(function, *grid, threads, 1, 1, shared_bytes, stream, parameters, 0)
+        )
+
+    def capture(self, work: Callable[[], None]) -> Any:
+        """A graph of what `work` puts on the main stream."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(cu.cuStreamBeginCapture(self.stream, mode))
+        try:
+            work()
+        finally:
+            ended = cu.cuStreamEndCapture(self.stream)
+        graph = _checked(ended)
+        executable = _checked(cu.cuGraphInstantiate(graph, 0))
+        _checked(cu.cuGraphDestroy(graph))
+        return executable
+
+    def replay(self, graph: Any) -> None:
+        _checked(cu.cuGraphLaunch(graph, self.stream))
+
+    def _attribute(self, name: str) -> int:
+        attribute = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return int(_checked(cu.cuDeviceGetAttribute(attribute, self._device)))
+
+    def _nvml_use(self) -> tuple[int | None, int | None]:
+        """Bytes in use by this process and by all, where they can be read."""
+        own = everyone = None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            try:
+                bus = _checked(cu.cuDeviceGetPCIBusId(32, self._device)).split(b"\0")[0]
+                card = pynvml.nvmlDeviceGetHandleByPciBusId(bus)
+                everyone = pynvml.nvmlDeviceGetMemoryInfo(card).used
+                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+                own = next((p.usedGpuMemory for p in processes if p.pid == os.getpid()), None)
+            finally:
+                pynvml.nvmlShutdown()
+        return own, everyone

@@ -1,0 +1,23 @@
+// Attention kernels are compiled for the model's HEAD_DIM, its HEADS_PER_KV and the KV_FORMAT.
+#pragma once
+#include "kv_formats.h"
+#include "reduce.cuh"
+#include "tables.h"
+
+namespace moe {
+
+using Kv = KV_FORMAT;
+
+// Tile `index` of the page that holds this position: the keys' heads, then the values'.
+MOE_INLINE u8* kv_tile(const Attention& a, const Row& row, int position, int index) {
+    u8* tile = row.pages[position / PAGE_TOKENS] + a.page_offset + index * Kv::tile_bytes(HEAD_DIM);
+    assume_global(tile);
+    return tile;
+}
+
+// `head` is row * heads + the head's number.
+MOE_INLINE void write_output(const Attention& a, i64 head, int d, float value) {
+    a.out[head * HEAD_DIM + d] = a.gated ? value * sigmoid(a.q[(2 * head + 1) * HEAD_DIM + d]) : value;
+}
+
+}  // namespace moe

@@ -1,0 +1,51 @@
+// The trunk's matrices when decoding.
+#include "matvec.cuh"
+
+using namespace moe;
+
+struct Target {
+    const u8* weights;
+    float* out;  // [count, rows]
+    i64 format, rows;
+    i64 slice_rows, blocks;  // its blocks follow those of the targets before it
+};
+
+struct Targets {
+    Target at[4];
+};
+
+// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x)
+template <int N>
+MOE_INLINE void linear(const float* x, int count, int width, int accumulate, float scale, const float* gate,
+                       const Targets& targets) {
+    int block = blockIdx.x;
+    Target target = targets.at[0];
+#pragma unroll
+    for (int i = 1; i < 4; i++)
+        if (block >= target.blocks) block -= target.blocks, target = targets.at[i];
+    const int rows = target.rows, each = target.slice_rows, stride = target.blocks * each;
+    auto slice = [&](int first) { return Slice(target.weights, target.format, width, first, min(each, rows - first)); };
+
+    slice(block * each).fetch();
+    auto inputs = inputs_from([=](int t) { return x + t * width; }, count, width);
+    bool is_float = false;
+    with_format(target.format, [&](auto f) { is_float = decltype(f)::IS_FLOAT; });
+    if (!is_float) inputs.round();
+    for (int first = block * each; first < rows; first += stride) {
+        if (first + stride < rows) slice(first + stride).fetch();
+        slice(first).template multiply<N>(inputs, [&](int row, int t, float sum) {
+            float* out = target.out + t * rows + first + row;
+            *out = accumulate ? fmaf(gate ? scale * sigmoid(gate[t]) : scale, sum, *out) : sum;
+        });
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(TEAM, 6)
+linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear<1>(x, 1, width, accumulate, scale, gate, targets);
+}
+
+extern "C" __global__ void __launch_bounds__(TEAM, 6)
+linear_many(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear<MAX_ROWS>(x, count, width, accumulate, scale, gate, targets);
+}

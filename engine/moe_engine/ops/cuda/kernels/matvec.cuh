@@ -1,0 +1,163 @@
+// Matrices times up to MAX_ROWS activations, with the CPU's bits (see formats.h).
+#pragma once
+#include "formats.h"
+#include "mailbox.h"
+#include "reduce.cuh"
+
+#ifndef PREFETCH_STRIDE
+#define PREFETCH_STRIDE 64
+#endif
+#ifndef SPANS_UNROLLED
+#define SPANS_UNROLLED 4
+#endif
+
+namespace moe {
+
+constexpr int TEAM = 128;      // threads that share a slice of a matrix
+constexpr int SLICE_ROWS = 16;  // eight threads for each quantised row
+
+// `count` activations, each as floats and, in shared memory, rounded: 24 bytes for each group.
+// `Source` gives the floats of activation t.
+template <class Source>
+struct Inputs {
+    Source source;
+    int count, width;
+
+    __device__ uint4* codes() const { return (uint4*)dynamic_shared(); }
+    __device__ float2* factors() const { return (float2*)(codes() + count * width / GROUP); }
+
+    // The whole block must take part.
+    __device__ void round() const {
+        const int groups = width / GROUP;
+        for (int i = threadIdx.x; i < count * groups; i += blockDim.x) {
+            const float4* from = (const float4*)(source(i / groups) + i % groups * GROUP);
+            float4 x[4];
+            float largest = 0;
+            for (int j = 0; j < 4; j++) {
+                x[j] = from[j];
+                largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))), fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
+            }
+            Rounding rounding = int8_rounding(largest);
+            auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
+            u32 words[4];
+            int sum = 0;
+            for (int j = 0; j < 4; j++) {
+                words[j] = byte(x[j].x) | byte(x[j].y) << 8 | byte(x[j].z) << 16 | byte(x[j].w) << 24;
+                sum = __dp4a(int(words[j]), 0x01010101, sum);
+            }
+            codes()[i] = {words[0], words[1], words[2], words[3]};
+            factors()[i] = {rounding.scale, float(sum)};
+        }
+        __syncthreads();
+    }
+};
+
+template <class Source>
+MOE_INLINE Inputs<Source> inputs_from(Source source, int count, int width) {
+    return {source, count, width};
+}
+
+// By eight neighbouring threads. Thread t gets the sum for activation t.
+template <class F, int N, class Source>
+MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
+    const u32 lane = threadIdx.x % 8, first = (lane & (F::PAIR - 1)) | (lane & ~(F::PAIR - 1)) << 1;
+    const u32 groups = x.width / GROUP, spans = F::WEIGHTS == SPAN ? groups / 16 : (groups + 15 - first) / 16;
+    const uint4* codes = x.codes();
+    const float2* factors = x.factors();
+    float totals[N][2] = {}, own = 0;
+    constexpr int unrolled = N == 1 ? SPANS_UNROLLED : 1;
+#pragma unroll unrolled
+    for (u32 span = 0; span < spans; span++) {
+        const Group w[2] = {group_of<F>(row, span, first), group_of<F>(row, span, first | F::PAIR)};
+#pragma unroll
+        for (int t = 0; t < N; t++) {
+            if (N > 1 && t >= x.count) break;
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                u32 at = t * groups + span * 16 + first + h * F::PAIR;
+                uint4 a = codes[at];
+                float2 factor = factors[at];
+                const u32* c = w[h].codes.at;
+                int dot = __dp4a(int(c[1]), int(a.y), __dp4a(int(c[0]), int(a.x), 0));
+                dot = __dp4a(int(c[3]), int(a.w), __dp4a(int(c[2]), int(a.z), dot));
+                totals[t][h] = accumulate<F>(totals[t][h], w[h], dot, factor.x, factor.y);
+            }
+        }
+    }
+#pragma unroll
+    for (int t = 0; t < N; t++) {
+        if (N > 1 && t >= x.count) break;
+        float a = totals[t][0], b = totals[t][1];
+        bool joined = false;
+#pragma unroll
+        for (int shift = 12; shift >= 0; shift -= 4) {
+            const int bit = FOLD_ORDER >> shift & 15, lane_bit = bit < F::PAIR ? bit : bit / 2;
+            if (bit == F::PAIR) {
+                a += b, joined = true;
+                continue;
+            }
+            a += __shfl_xor_sync(WARP, a, lane_bit);
+            if (!joined) b += __shfl_xor_sync(WARP, b, lane_bit);
+        }
+        if (N == 1 || t == lane) own = a;
+    }
+    return own;
+}
+
+// By a warp.
+template <class F>
+MOE_INLINE float float_dot(const u8* row, const float* x, int width) {
+    struct alignas(4 * F::BYTES) Four {
+        typename F::Stored at[4];
+    };
+    float4 total = {};
+#pragma unroll 8
+    for (int k = threadIdx.x % 32; k < width / 4; k += 32) {
+        Four w = ((const Four*)row)[k];
+        float4 v = ((const float4*)x)[k];
+        total = {fmaf(F::value(w.at[0]), v.x, total.x), fmaf(F::value(w.at[1]), v.y, total.y),
+                 fmaf(F::value(w.at[2]), v.z, total.z), fmaf(F::value(w.at[3]), v.w, total.w)};
+    }
+    return across<32>((total.x + total.y) + (total.z + total.w), Add{});
+}
+
+// Up to SLICE_ROWS rows of a matrix, for one team.
+struct Slice {
+    const u8* data;
+    int format, rows;
+    u32 row_size;
+
+    __device__ Slice(const u8* matrix, int format, int width, int first, int rows) : format(format), rows(rows) {
+        with_format(format, [&](auto f) { row_size = row_bytes<decltype(f)>(width); });
+        data = matrix + u64(first) * row_size;
+    }
+
+    // Asks for all of it at once: `multiply` alone keeps too few loads in flight.
+    __device__ void fetch() const {
+        for (u32 at = threadIdx.x % TEAM * PREFETCH_STRIDE; PREFETCH_STRIDE && at < rows * row_size; at += TEAM * PREFETCH_STRIDE)
+            prefetch(data + at);
+    }
+
+    // Calls store(row, t, sum) once for each row and activation.
+    template <int N, class Source, class Store>
+    __device__ __forceinline__ void multiply(const Inputs<Source>& x, Store store) const {
+        assume_global(data);
+        const int member = threadIdx.x % TEAM;
+        with_format(format, [&](auto f) {
+            using F = decltype(f);
+            if constexpr (F::IS_FLOAT) {
+                for (int row = member / 32; row < rows; row += TEAM / 32)
+                    for (int t = 0; t < x.count; t++) {
+                        float sum = float_dot<F>(data + row * row_size, x.source(t), x.width);
+                        if (member % 32 == 0) store(row, t, sum);
+                    }
+            } else {
+                const int row = member / 8;
+                const float sum = quantised_dot<F, N>(data + min(row, rows - 1) * row_size, x);
+                if (row < rows && member % 8 < x.count) store(row, member % 8, sum);
+            }
+        });
+    }
+};
+
+}  // namespace moe

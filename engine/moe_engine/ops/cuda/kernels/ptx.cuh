@@ -1,0 +1,74 @@
+// The instructions that CUDA C++ does not expose without the toolkit's headers.
+#pragma once
+#include "exact.h"
+
+namespace moe {
+
+#define INFINITY __int_as_float(0x7f800000)
+
+MOE_INLINE u8* dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return (u8*)memory;
+}
+
+MOE_INLINE void assume_global(const void* p) { __builtin_assume(__isGlobal(p)); }
+MOE_INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+MOE_INLINE u64 nanoseconds() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// Reads pinned RAM past every cache, since the host may have changed it.
+MOE_INLINE uint4 load_fresh(const uint4* p) {
+    uint4 v;
+    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p));
+    return v;
+}
+
+MOE_INLINE u32 two_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800 && !defined(AS_TURING)
+    u32 both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    return to_half(low) | u32(to_half(high)) << 16;
+#endif
+}
+
+// Four 8x8 matrices of halves from shared memory. Lane l names row l % 8 of matrix l / 8.
+MOE_INLINE void load_matrices(u32 (&m)[4], const u16* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(u32(__cvta_generic_to_shared(row)))
+                 : "memory");
+}
+
+MOE_INLINE void load_matrices_transposed(u32 (&m)[4], const u16* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(u32(__cvta_generic_to_shared(row)))
+                 : "memory");
+}
+
+// c[16x8] += a[16x16] b[16x8], by a whole warp. Lane l holds columns 2 * (l % 4) and the next of
+// c's rows l / 4 and l / 4 + 8.
+MOE_INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800 && !defined(AS_TURING)
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    for (int i = 0; i < 2; i++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+            "{%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+#endif
+}
+
+}  // namespace moe

@@ -1,0 +1,50 @@
+// Ops on single rows. One block for each row, whose width is a multiple of 4.
+#include "reduce.cuh"
+
+using namespace moe;
+
+MOE_INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+
+// Values k to k + 3 of this block's row, times silu(gate) if there is one.
+MOE_INLINE float4 gated(float4 v, const float* gate, int width, int k) {
+    if (!gate) return v;
+    float4 g = *(const float4*)(gate + i64(blockIdx.x) * width + k);
+    return times({silu(g.x), silu(g.y), silu(g.z), silu(g.w)}, v);
+}
+
+MOE_INLINE float4& four(const float* x, int width, int k) { return *(float4*)(x + i64(blockIdx.x) * width + k); }
+
+extern "C" __global__ void rms_norm(float* out, const float* x, const float* weight, const float* gate, int width,
+                                    float epsilon) {
+    float squares = 0;
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        prefetch(weight + k);
+        float4 v = four(x, width, k);
+        squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
+    }
+    const float f = 1.0f / sqrtf(across_block(squares, Add{}, 0.0f) / width + epsilon);
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        float4 normal = times(four(x, width, k), {f, f, f, f});
+        four(out, width, k) = gated(times(normal, *(const float4*)(weight + k)), gate, width, k);
+    }
+}
+
+extern "C" __global__ void swiglu(float* out, const float* gate, const float* up, int width) {
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
+        four(out, width, k) = gated(four(up, width, k), gate, width, k);
+}
+
+// x * silu(gate) as halves times a power of two for each row, since outliers can pass 65,504.
+extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, const float* gate, int width) {
+    float largest = 1e-20f;
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        float4 v = gated(four(x, width, k), gate, width, k);
+        largest = fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
+    }
+    const float scale = from_bits(to_bits(across_block(largest, Larger{}, 0.0f)) & 0x7f800000) / 16384, f = 1 / scale;
+    if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        float4 v = gated(four(x, width, k), gate, width, k);
+        *(uint2*)(out + i64(blockIdx.x) * width + k) = {two_halves(v.x * f, v.y * f), two_halves(v.z * f, v.w * f)};
+    }
+}

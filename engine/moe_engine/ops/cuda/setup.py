@@ -1,0 +1,97 @@
+"""Puts the GPU's parts together, in the steps that the loader takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moe_engine import _native, ceilings
+from moe_engine.embedding import Embeddings
+from moe_engine.experts.host import HostExperts
+from moe_engine.experts.tier import ExpertTier
+from moe_engine.memory.arena import Arena
+from moe_engine.memory.base import MIB
+from moe_engine.memory.scratch import Scratch
+from moe_engine.models.base import Model
+from moe_engine.ops.cuda import compiler
+from moe_engine.ops.cuda.driver import Gpu
+from moe_engine.ops.cuda.launcher import Launcher
+from moe_engine.ops.cuda.link import Link
+from moe_engine.ops.cuda.matmul import SHARED_BYTES, rounded_bytes
+from moe_engine.ops.cuda.memory import DeviceMemory, PinnedMemory
+from moe_engine.ops.cuda.ops import CudaOps
+from moe_engine.ops.cuda.probe import GpuUnusable
+from moe_engine.ops.cuda.runner import GraphRunner
+from moe_engine.ops.tensors import KV_FORMATS, MAX_ROWS
+from moe_engine.planner import GPU_PACING, Budget, decode_scratch_bytes
+from moe_engine.protocol import EngineSettings
+
+DRIVER_HEADROOM = 40 * MIB  # for graphs, and the tables that map pinned RAM
+SMALL_BUFFERS = 12 * MIB  # the link, a step's inputs, masks
+DESKTOP_HEADROOM = 256 * MIB  # of the free VRAM, which `auto` leaves alone
+KV_TYPES = {"f32": "KvF32", "f16": "KvF16", "q8_0": "KvQ8"}
+
+
+def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
+    parts = [part for layer in model.experts.layers for part in layer.parts]
+    formats = {m.format.name for m in model.weights.matrices} | {p.format.name for p in parts}
+    return {
+        "MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(formats)),
+        "HEAD_DIM": model.head_dim,
+        "HEADS_PER_KV": model.heads // model.kv_heads,
+        "KV_FORMAT": KV_TYPES[kv_type],
+    }
+
+
+class GpuSetup:
+    """Making one loads the kernels and measures what the driver has taken."""
+
+    def __init__(self, gpu: Gpu, model: Model, settings: EngineSettings) -> None:
+        self._gpu, self._model, self._settings = gpu, model, settings
+        widest = max(model.hidden, model.experts.layers[0].up.rows)
+        if rounded_bytes(MAX_ROWS, widest) > SHARED_BYTES - 1024:
+            raise GpuUnusable(
+                f"its kernels cannot take experts of size {widest}; choose another model"
+            )
+        defines = kernel_defines(model, settings.kv_type)
+        self._launch = Launcher(
+            gpu, compiler.compile_kernels(gpu.capability, defines, settings.cache_dir)
+        )
+        used, free = gpu.used_bytes(), gpu.free_bytes()
+        limit = min(settings.vram_limit or used + free - DESKTOP_HEADROOM, used + free)
+        self.budget = Budget(limit, used + DRIVER_HEADROOM + SMALL_BUFFERS)
+        self._driver_bytes = used + DRIVER_HEADROOM
+        self.vram, self.pinned = Arena(DeviceMemory(gpu), limit), PinnedMemory(gpu)
+        self._link: Link | None = None
+
+    def check_faster_than(self, cpu: Any) -> None:
+        """Misses are shared with the CPU by measured rates, so only the trunk can lose."""
+        on_gpu, on_cpu = ceilings.vram_rate(self._gpu, 32 * MIB), ceilings.ram_rate(cpu, 64 * MIB)
+        if on_gpu < on_cpu:
+            raise GpuUnusable(
+                f"the {self._gpu.name} moves {on_gpu / 1e9:.0f} GB/s, and the CPU {on_cpu / 1e9:.0f}; "
+                "pass --device cuda to use it anyway"
+            )
+
+    def settle(self) -> None:
+        if self._link:
+            self._link.settle()
+
+    def runner(
+        self, experts: HostExperts, embeddings: Embeddings, ram: Arena, context: int
+    ) -> GraphRunner:
+        model, settings, vram = self._model, self._settings, self.vram
+        vram.reserve("CUDA", self._driver_bytes)
+        self._link = link = Link(self._launch, experts, vram, ram, settings)
+        scratch = Scratch(vram, decode_scratch_bytes(model, GPU_PACING))
+        ops = CudaOps(
+            self._launch, vram.memory, scratch, experts, link, KV_FORMATS[settings.kv_type]
+        )
+        vram.lender = ExpertTier(
+            experts.store,
+            _native.Tier.VRAM,
+            model.experts.pools,
+            vram.memory,
+            settings.experts_vram,
+            link.settle,
+        )
+        return GraphRunner(model, ops, vram, ram, experts, embeddings, link, context)

@@ -1,0 +1,107 @@
+// Stands in for CUDA's built-ins and for the kernels' own ptx.cuh, so that the host compiler builds
+// the real kernels. Blocks run one after another, and a block's threads are fibres that switch at
+// barriers and shuffles.
+#pragma once
+#include <sched.h>
+#include <time.h>
+
+#include <cstring>
+#include <utility>
+
+#include "exact.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __shared__ static
+#define __expf expf
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct dim3 { unsigned x, y, z; };
+
+// In fibres.cpp.
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+extern unsigned char* emulated_shared;
+void __syncthreads();
+using Deposit = unsigned long long[3];
+const Deposit* exchange(const Deposit& own);  // waits for the warp; gives every lane's deposit
+
+inline void __syncwarp() { exchange({}); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence_system() { __threadfence(); }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+
+template <class T>
+T atomicAdd(T* p, T value) { return std::exchange(*p, *p + value); }
+template <class T>
+T atomicMax(T* p, T value) { return std::exchange(*p, *p > value ? *p : value); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int bit) {
+    Deposit own = {};
+    std::memcpy(own, &value, sizeof value);
+    std::memcpy(&value, exchange(own)[(threadIdx.x ^ bit) % 32], sizeof value);
+    return value;
+}
+
+inline int __dp4a(int a, int b, int total) {
+    for (int i = 0; i < 32; i += 8) total += (signed char)(a >> i) * (signed char)(b >> i);
+    return total;
+}
+
+namespace moe {
+
+inline u8* dynamic_shared() { return emulated_shared; }
+inline void assume_global(const void*) {}
+inline void prefetch(const void*) {}
+inline uint4 load_fresh(const uint4* p) { return *p; }
+inline u32 two_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+
+inline u64 nanoseconds() {
+    sched_yield();  // it is only read while waiting
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+inline void load_matrices(u32 (&m)[4], const u16* row) {
+    const Deposit* rows = exchange({u64(row)});
+    const int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; i++) m[i] = ((const u32*)rows[8 * i + lane / 4][0])[lane % 4];
+}
+
+inline void load_matrices_transposed(u32 (&m)[4], const u16* row) {
+    const Deposit* rows = exchange({u64(row)});
+    const int lane = threadIdx.x % 32;
+    auto at = [&](int r) { return u32(((const u16*)rows[r][0])[lane / 4]); };
+    for (int i = 0; i < 4; i++) m[i] = at(8 * i + lane % 4 * 2) | at(8 * i + lane % 4 * 2 + 1) << 16;
+}
+
+inline void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    const Deposit* lanes = exchange({a[0] | u64(a[2]) << 32, a[1] | u64(a[3]) << 32, b0 | u64(b1) << 32});
+    const int lane = threadIdx.x % 32;
+    auto four = [&](int from, int word) { return _mm_cvtph_ps(_mm_cvtsi64_si128(lanes[from][word])); };
+    for (int i = 0; i < 4; i++) {
+        __m128 sum = {};
+        for (int k = 0; k < 4; k++) sum += four(lane / 4 * 4 + k, i / 2) * four((lane % 4 * 2 + i % 2) * 4 + k, 2);
+        c[i] += sum[0] + sum[1] + sum[2] + sum[3];
+    }
+}
+
+}  // namespace moe
+
+template <class... Arguments, size_t... I>
+void call_with(void (*kernel)(Arguments...), void** cells, std::index_sequence<I...>) {
+    kernel(*(Arguments*)cells[I]...);
+}
+
+template <class... Arguments>
+void call_with(void (*kernel)(Arguments...), void** cells) {
+    call_with(kernel, cells, std::index_sequence_for<Arguments...>{});
+}
