@@ -53,7 +53,7 @@ def load_engine(
             raise UserError(f"the GPU cannot be used: {error}, or pass --device cpu") from None
         reason = str(error)
     except DoesNotFit as error:
-        if error.key != "limits.vram":
+        if error.key != "limits.vram" or settings.device == "cuda":
             raise
         reason = str(error)
     return loader.on_cpu(f"running on the CPU, because {reason}")

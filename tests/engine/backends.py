@@ -17,7 +17,7 @@ def why_no_gpu():
 
 
 def _usable(name):
-    if name == "cuda" and why_no_gpu():
+    if name in ("cuda", "turing") and why_no_gpu():
         pytest.skip(why_no_gpu())
     return name
 
@@ -34,4 +34,9 @@ def tuned_backend(request):
 
 @pytest.fixture(params=["emulated", "cuda"])
 def gpu_backend(request):
+    return _usable(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated", "cuda", "turing"])
+def kernel_backend(request):
     return _usable(request.param)

@@ -43,7 +43,7 @@ public:
         for (int count = 1; count <= misses; count++)
             if (seconds(count) <= seconds(best)) best = count;
         if (++bus.unused > REMEASURE_AFTER) bus.unused = 0, best = std::max(best, 1);
-        if (++cpu.unused > REMEASURE_AFTER) cpu.unused = 0, best = std::min(best, misses - 1);
+        else if (++cpu.unused > REMEASURE_AFTER) cpu.unused = 0, best = std::min(best, misses - 1);
         return best;
     }
 

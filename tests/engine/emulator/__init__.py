@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import platform
-import re
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -54,7 +53,7 @@ def _compile_kernels(capability, defines, cache_dir):
     images = []
     for path in sorted(compiler.KERNELS.glob("*.cu")):
         source = path.read_text()
-        names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
+        names = compiler.kernel_names(source)
         for name in names:
             source += f'extern "C" void run_{name}(void** cells) {{ call_with({name}, cells); }}\n'
         prelude = "#include <ptx.cuh>\n" + shapes * path.stem.startswith("attention")
@@ -101,9 +100,9 @@ class EmulatedGpu:
     def zero(self, address, nbytes):
         self._run(lambda: ctypes.memset(address, 0, nbytes))
 
-    def load(self, image):
-        library = ctypes.CDLL(str(image[0]))
-        return {name: library[f"run_{name}"] for name in image[1]}
+    def load(self, path, names):
+        library = ctypes.CDLL(str(path))
+        return {name: library[f"run_{name}"] for name in names}
 
     def launch(self, stream, function, grid, threads, shared_bytes, parameters):
         assert min(grid) > 0 and max(grid[1:]) < 65536 and shared_bytes <= 48 << 10

@@ -18,7 +18,10 @@ def main() -> None:
     for capability, (dim, heads, kv) in BUILDS.items():
         defines = {"HEAD_DIM": dim, "HEADS_PER_KV": heads, "KV_FORMAT": kv}
         images = compile_kernels(capability, defines, None)
-        print(f"sm_{capability}: {len(images)} files, {sum(map(len, images)):,} bytes", flush=True)
+        print(
+            f"sm_{capability}: {len(images)} files, {sum(len(i.code) for i in images):,} bytes",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

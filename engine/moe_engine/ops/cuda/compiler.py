@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
@@ -20,6 +21,15 @@ COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
 
 class CompileError(Exception):
     pass
+
+
+class Image(NamedTuple):
+    code: bytes
+    kernels: list[str]
+
+
+def kernel_names(source: str) -> list[str]:
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -35,7 +45,7 @@ def version() -> tuple[int, int]:
 
 def compile_kernels(
     capability: int, defines: Mapping[str, object], cache_dir: str | None
-) -> list[bytes]:
+) -> list[Image]:
     """One loadable image for each .cu file. A card newer than NVRTC gets PTX."""
     known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= capability)
     target = f"sm_{known}" if known == capability else f"compute_{known}"
@@ -45,7 +55,7 @@ def compile_kernels(
     }
     prelude = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "#line 1\n"
 
-    def image_of(path: Path) -> bytes:
+    def code_of(path: Path) -> bytes:
         source = prelude.encode() + path.read_bytes()
         if cache_dir is None:
             return _compile(path.name, source, headers, options)
@@ -57,7 +67,9 @@ def compile_kernels(
         return image
 
     with ThreadPoolExecutor(COMPILERS_AT_ONCE) as pool:
-        return list(pool.map(image_of, sorted(KERNELS.glob("*.cu"))))
+        paths = sorted(KERNELS.glob("*.cu"))
+        codes = zip(pool.map(code_of, paths), paths, strict=True)
+        return [Image(code, kernel_names(path.read_text())) for code, path in codes]
 
 
 def _compile(name: str, source: bytes, headers: dict[str, bytes], options: list[str]) -> bytes:

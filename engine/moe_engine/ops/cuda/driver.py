@@ -108,12 +108,8 @@ class Gpu:
     def await_event(self, event: Any) -> None:
         _checked(cu.cuEventSynchronize(event))
 
-    def load(self, image: bytes) -> dict[str, Any]:
-        """The image's kernels by name."""
-        module = _checked(cu.cuModuleLoadData(image))
-        count = _checked(cu.cuModuleGetFunctionCount(module))
-        functions = _checked(cu.cuModuleEnumerateFunctions(count, module))
-        names = [_checked(cu.cuFuncGetName(function)).decode() for function in functions]
+    def load(self, code: bytes, names: list[str]) -> dict[str, Any]:
+        module = _checked(cu.cuModuleLoadData(code))
         return {name: _checked(cu.cuModuleGetFunction(module, name.encode())) for name in names}
 
     def launch(

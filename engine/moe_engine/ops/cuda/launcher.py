@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from moe_engine.ops.cuda.compiler import Image
 from moe_engine.ops.cuda.driver import Gpu
 
 CELLS = 128
@@ -16,9 +17,9 @@ class Launcher:
     """Each argument takes an 8-byte cell: an int for any integer or pointer, a float for a float.
     The last may be the bytes of a struct."""
 
-    def __init__(self, gpu: Gpu, images: Iterable[bytes]) -> None:
+    def __init__(self, gpu: Gpu, images: Iterable[Image]) -> None:
         self.gpu = gpu
-        self._functions = {name: f for image in images for name, f in gpu.load(image).items()}
+        self._functions = {name: f for image in images for name, f in gpu.load(*image).items()}
         self._cells = (ctypes.c_uint64 * CELLS)()
         first = ctypes.addressof(self._cells)
         self._pointers = (ctypes.c_uint64 * CELLS)(*range(first, first + 8 * CELLS, 8))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.cuda.launcher import Launcher, blocks
-from moe_engine.ops.tensors import Matrix, Tensor
+from moe_engine.ops.tensors import MAX_ROWS, Matrix, Tensor
 
 # These repeat constants of the kernels.
 TEAM, SLICE_ROWS, TARGETS = 128, 16, 4
@@ -55,7 +55,7 @@ def matvec(
 ) -> None:
     assert len(matrices) <= TARGETS
     most_blocks = launch.gpu.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
-    at_once = SHARED_BYTES // rounded_bytes(1, x.width)
+    at_once = min(MAX_ROWS, SHARED_BYTES // rounded_bytes(1, x.width))
     for first in range(0, x.rows, at_once):
         count, fields = min(at_once, x.rows - first), []
         for m, out in zip(matrices, outs, strict=True):
