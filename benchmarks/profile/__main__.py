@@ -86,7 +86,8 @@ def main() -> None:
             with session.step("ceilings", session.results):
                 drop_from_page_cache(options.model)
                 seconds = min(30, session.seconds_for_step())
-                session.results["ceilings"] = measure_ceilings(str(options.model), seconds)
+                threads = PROFILES[options.profiles[0]].threads
+                session.results["ceilings"] = measure_ceilings(str(options.model), threads, seconds)
                 session.say(f"bytes a second: {session.results['ceilings'] or 'unknown'}")
         for name in options.profiles:
             Measurements(session, name).all()

@@ -30,9 +30,12 @@ def traffic(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, fl
     return figures
 
 
-def measure_ceilings(model_path: str, timeout_seconds: float = 60) -> dict[str, float | None]:
+def measure_ceilings(
+    model_path: str, threads: int | None = None, timeout_seconds: float = 60
+) -> dict[str, float | None]:
     """Bytes a second that this machine's disk, RAM and bus can move; empty if that fails."""
     command = [sys.executable, "-m", "moe_engine.ceilings", model_path]
+    command += [str(threads)] if threads else []
     try:
         output = subprocess.run(command, capture_output=True, timeout=timeout_seconds, check=True)
         return dict(json.loads(output.stdout))

@@ -32,6 +32,7 @@ def progress(label: str, total_bytes: int) -> Iterator[Report]:
             bars.TimeRemainingColumn(),
         )
         with bars.Progress(*columns, console=Console(stderr=True)) as bar:
+            bar.console.show_cursor()  # or a process that is killed leaves the terminal without one
             task = bar.add_task(label, total=total_bytes)
             yield lambda done: bar.update(task, completed=done)
 
