@@ -3,7 +3,7 @@
     python -m benchmarks.gateway_cost model.gguf
 
 Only the file's tokenizer and template are used. The tests' scripted worker stands in for the
-engine and answers at once, so a request's time to its first token is the gateway's, plus a little
+engine and answers at once, so a request's time is the gateway's, plus a little
 for the worker and the client. The request is an agent's: 20 tools, and a history in which it read
 modules of Python's standard library.
 """
@@ -73,7 +73,7 @@ def measure_latency(gateway, process, path, turns, repeats):
         cpu.append(1000 * (cpu_seconds(process) - cpu_before))
     print(
         f"{path}: {len(gateway.request['prompt'])} tokens, median {statistics.median(wall):.1f} ms "
-        f"({statistics.median(cpu):.1f} ms of CPU); the first took {wall[0]:.0f} ms"
+        f"({statistics.median(cpu):.1f} ms of CPU); fastest {min(wall):.0f}, first {wall[0]:.0f}"
     )
     return statistics.median(wall)
 

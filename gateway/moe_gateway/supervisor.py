@@ -28,6 +28,12 @@ JobEvent = protocol.Progress | protocol.Token | protocol.Finished
 class Job:
     request: protocol.Generate
     events: asyncio.Queue[JobEvent] = field(default_factory=asyncio.Queue)
+    finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
+
+    def deliver(self, event: JobEvent) -> None:
+        self.events.put_nowait(event)
+        if isinstance(event, protocol.Finished):
+            self.finished.set_result(None)
 
 
 class Supervisor:
@@ -65,7 +71,7 @@ class Supervisor:
 
     def fail_jobs(self, why: str) -> None:
         for job in list(self.jobs.values()):
-            job.events.put_nowait(protocol.Finished(id=job.request.id, reason="error", detail=why))
+            job.deliver(protocol.Finished(id=job.request.id, reason="error", detail=why))
             self.release(job)
 
     async def stats(self) -> protocol.Stats | None:
@@ -119,8 +125,8 @@ class Supervisor:
         match event:
             case protocol.Token() | protocol.Progress() | protocol.Finished():
                 if job := self.jobs.get(event.id):
-                    job.events.put_nowait(event)
-                    if isinstance(event, protocol.Finished):
+                    job.deliver(event)
+                    if job.finished.done():
                         del self.jobs[event.id]
             case protocol.Stats():
                 self._stats = event

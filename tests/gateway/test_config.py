@@ -49,6 +49,7 @@ def test_flags_beat_the_environment_which_beats_the_file():
         TEXT.encode(),
         codecs.BOM_UTF8 + TEXT.replace("\n", " \r\n").encode(),
         TEXT.encode("utf-16"),
+        TEXT.replace(" = ", "\xa0=\xa0").encode(),
     ],
 )
 def test_files_as_people_save_them(data, tmp_path):

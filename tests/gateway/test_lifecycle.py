@@ -1,3 +1,5 @@
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -7,7 +9,16 @@ import httpx
 import psutil
 import pytest
 
-from tests.gateway.harness import CHAT, MESSAGES, RESPONSES, clean_environment, eventually, frames
+from moe_gateway.served_model import find_model
+from tests.gateway.harness import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    Gateway,
+    clean_environment,
+    eventually,
+    frames,
+)
 
 
 def refusal(home, *flags):
@@ -38,6 +49,25 @@ def test_a_port_in_use(tmp_path):
 )
 def test_a_bad_launch_gives_one_line(flags, complaint, tmp_path):
     assert complaint in refusal(tmp_path, "--port", 0, *flags)
+
+
+def test_without_a_model_the_starter_is_served_with_advice_that_works(text_model, tmp_path):
+    models = tmp_path / ".local/share/moe-gateway/models"
+    models.mkdir(parents=True)
+    (models / "granite-3.1-1b-a400m-instruct-Q8_0.gguf").symlink_to(text_model)
+    with Gateway(tmp_path, script={"replies": [{"text": "</think>Hello!"}]}) as gateway:
+        eventually(lambda: "--model Qwen3.6" in gateway.wait_until_ready().log)
+        _, url, _, body = shlex.split(re.search("curl .*", gateway.log)[0])
+        reply = gateway.http.post(url, content=body).json()
+        assert reply["choices"][0]["message"]["content"] == "Hello!"
+
+
+def test_a_model_is_found_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    model = tmp_path / "moe-gateway/models/big.gguf"
+    model.parent.mkdir(parents=True)
+    model.touch()
+    assert find_model("big") == find_model("big.gguf") == model
 
 
 def test_a_fatal_first_load_ends_the_gateway(start_gateway):

@@ -1,6 +1,7 @@
 """The table of routes, and what all of them share."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,7 @@ from moe_gateway.planning import Planner
 from moe_gateway.service import Service
 
 # Parsing and rendering stay off the event loop, where they would stall other streams. Two threads
-# let a small request pass a large one, and bound the memory that parsing takes.
+# let a small request pass a large one.
 PLANNING_THREADS = 2
 LARGE_BODY_BYTES = 1 << 20
 
@@ -62,6 +63,7 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._threads = ThreadPoolExecutor(PLANNING_THREADS, "planning")
+        self._large_body = asyncio.Lock()  # the memory account has room for one at a time
         self._started = int(time.time())
 
     def post(self, path: str, kind: type[T], handle: Callable[[Planner, T], Reply | Json]) -> Route:
@@ -76,8 +78,11 @@ class _Routes:
 
         async def endpoint(request: Request) -> Any:
             planner = self._planner()
-            body = await read_body(request, self._service.settings.server.max_body)
-            result = await asyncio.wrap_future(self._threads.submit(work, planner, body))
+            limit = self._service.settings.server.max_body
+            large = LARGE_BODY_BYTES < int(request.headers.get("content-length", limit)) <= limit
+            async with self._large_body if large else contextlib.nullcontext():
+                body = await read_body(request, limit)
+                result = await asyncio.wrap_future(self._threads.submit(work, planner, body))
             return Exchange(self._service, result) if isinstance(result, Reply) else result
 
         return Route(path, endpoint, methods=["POST"])

@@ -66,7 +66,7 @@ def load_settings(
 
 def _from_file(path: Path) -> Iterator[Assignment]:
     try:
-        document = tomllib.loads(read_text_file(path))
+        document = _parse_toml(read_text_file(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f'{path} is not valid TOML: {error}; lines look like [limits] and ram = "8GiB"'
@@ -80,6 +80,13 @@ def _from_file(path: Path) -> Iterator[Assignment]:
             if key in _FILE_KEYS and isinstance(value, str) and value.strip():
                 value = _beside(path, value.strip())
             yield Assignment(key, value, str(path))
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:  # text pasted from a web page can hold no-break spaces
+        return tomllib.loads(text.replace("\xa0", " "))
 
 
 def _beside(config: Path, name: str) -> str:
