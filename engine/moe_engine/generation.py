@@ -16,7 +16,6 @@ from moe_engine.protocol import (
     Token,
 )
 from moe_engine.sampling import NO_TOKEN, Draw, Logits, Sampler, log_probabilities
-from moe_engine.sequences import Sequence
 from moe_engine.steering import Steering
 
 Send = Callable[[Event], None]
@@ -34,31 +33,44 @@ def check_request(request: Generate, vocab: int, context: int) -> None:
 
 
 class Generation:
-    def __init__(
-        self, request: Generate, sequence: Sequence, steering: Steering, context: int, send: Send
-    ) -> None:
-        self.request, self.sequence = request, sequence
+    """It outlives its sequence: a parked request goes on in a new one."""
+
+    def __init__(self, request: Generate, steering: Steering, context: int, send: Send) -> None:
+        self.request = request
         self.tokens = list(request.prompt)  # and the reply so far
-        self.cached_tokens = len(sequence.tokens)
+        self.cached_tokens = 0
         self.finished = False
+        self.starved = False  # it has run out of memory with nobody to take it from
         self._steering, self._context, self._send = steering, context, send
         self._sampler = Sampler(request.sampling, request.prompt, steering.banned)
         self._scored = 0
-        self._started = time.perf_counter()
+        self._started_at: float | None = None
         self._first_token_at: float | None = None
 
     @property
-    def unread(self) -> list[int]:
-        return self.tokens[len(self.sequence.tokens) :]
+    def scoring(self) -> bool:
+        return self.request.score_prompt and self._scored < len(self.request.prompt) - 1
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens whose logits are not needed, so that a checkpoint may stand for them."""
+        return self.tokens[: self._scored if self.scoring else -1]
+
+    def begin(self, cached_tokens: int, at: float) -> None:
+        if self._started_at is None:
+            self._started_at, self.cached_tokens = at, cached_tokens
+            self.report_progress(cached_tokens)
 
     def report_progress(self, done_tokens: int) -> None:
+        done_tokens = min(done_tokens, len(self.request.prompt))
         self._send(
             Progress(id=self.request.id, cached_tokens=self.cached_tokens, done_tokens=done_tokens)
         )
 
-    def score(self, rows: Logits) -> None:
-        """Takes the logits of the prompt's next positions."""
-        if self.finished:
+    def score(self, position: int, rows: Logits) -> None:
+        """Takes the logits of the prompt from this position on."""
+        rows = rows[self._scored - position :]
+        if self.finished or not len(rows):
             return
         following = self.tokens[self._scored + 1 : self._scored + 1 + len(rows)]
         top = self.request.top_logprobs or 0
@@ -84,7 +96,8 @@ class Generation:
         if token == NO_TOKEN:
             return self.finish(
                 "error",
-                "no token could be chosen: the request rules them all out, or the model's weights are damaged",
+                "no token could be chosen: the request rules them all out, or the model's "
+                "weights are damaged",
             )
         top = request.top_logprobs
         logprobs = None if top is None else log_probabilities(logits(), token, top)
@@ -97,6 +110,8 @@ class Generation:
             self.finish("length")
 
     def finish(self, reason: FinishReason, detail: str = "") -> None:
+        if self.finished:
+            return
         now = time.perf_counter()
         first = self._first_token_at or now
         self.finished = True
@@ -106,7 +121,7 @@ class Generation:
                 reason=reason,
                 detail=detail,
                 cached_tokens=self.cached_tokens,
-                prompt_seconds=first - self._started,
+                prompt_seconds=first - (self._started_at or first),
                 decode_seconds=now - first,
             )
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from moe_engine.checkpoints.blob_files import BUFFER_BYTES
 from moe_engine.embedding import CACHED_ROWS
 from moe_engine.errors import UserError
 from moe_engine.memory.base import MIB, mebibytes, round_up
@@ -113,7 +114,7 @@ def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget 
 
     rows = 0 if model.tied and not vram else min(CACHED_ROWS, model.vocab)
     in_ram = {
-        "runtime": ram.runtime,
+        "runtime": ram.runtime + (BUFFER_BYTES if settings.checkpoint_dir else 0),
         "grammars": grammar_bytes(model),
         "experts": model.experts.least_ram_bytes,
         "embeddings": rows * model.embedding.row_bytes,

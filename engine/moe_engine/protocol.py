@@ -2,7 +2,8 @@
 
 The gateway starts `python -m moe_engine.worker FD` with one end of a stream socket pair and sends
 `Load`. The worker answers with `Loading`s, then `Ready` or `Fatal`. Each `Generate` then gets
-`Progress`es, `Token`s and exactly one `Finished`. The worker exits when the socket closes.
+`Progress`es, `Token`s and exactly one `Finished`. When the socket closes, the worker saves its
+checkpoints and exits.
 """
 
 from __future__ import annotations
@@ -32,12 +33,15 @@ class EngineSettings(Record, frozen=True, kw_only=True):
 
     model_path: str
     cache_dir: str | None = None  # for compiled kernels; None keeps nothing on disk
+    checkpoint_dir: str | None = None  # None keeps them in memory only
     device: Device = "auto"
     ram_limit: int | None = None
     vram_limit: int | None = None
     gateway_ram: int = 0  # the part of `ram_limit` that the gateway's own process needs
     experts_ram: int | None = None
     experts_vram: int | None = None
+    prompts_ram: int | None = None
+    prompts_disk: int | None = None
     context: int = 65_536
     kv_type: KvType = "q8_0"
     threads: int | None = None
@@ -72,6 +76,15 @@ class Reasoning(Record, frozen=True, kw_only=True):
     call_end_token: int | None = None
 
 
+class Owner(Record, frozen=True, kw_only=True):
+    """Whose request it is. Only `scope` limits which checkpoints it may resume from."""
+
+    scope: str = ""  # stands for the API key
+    session: str = ""
+    parent: str = ""  # a session whose latest checkpoint this request must not evict
+    side: bool = False  # a title or a summary, which no request is likely to continue
+
+
 class Load(Message, frozen=True, kw_only=True):
     settings: EngineSettings
 
@@ -89,6 +102,8 @@ class Generate(Message, frozen=True, kw_only=True):
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
     score_prompt: bool = False  # also report the log-probabilities of prompt[1:]
     snapshots: list[int] = []  # prefix lengths from which later requests are likely to resume
+    preamble: int = 0  # the length of the system prompt and tools, which others may share
+    owner: Owner = Owner()
 
 
 class Cancel(Message, frozen=True, kw_only=True):
@@ -97,6 +112,17 @@ class Cancel(Message, frozen=True, kw_only=True):
 
 class GetStats(Message, frozen=True, kw_only=True):
     pass
+
+
+class GetHoldings(Message, frozen=True, kw_only=True):
+    id: int
+
+
+class Drop(Message, frozen=True, kw_only=True):
+    """Cancels a session's requests and erases its checkpoints. `Holdings` says that it is done."""
+
+    id: int
+    session: str | None  # None stands for all
 
 
 class Loading(Message, frozen=True, kw_only=True):
@@ -167,6 +193,36 @@ class ExpertStats(Record, frozen=True, kw_only=True):
     cpu_seconds: float = 0.0
 
 
+class PromptStats(Record, frozen=True, kw_only=True):
+    """The memory figures leave out what running requests read."""
+
+    checkpoints: int = 0
+    vram_bytes: int = 0
+    ram_bytes: int = 0
+    ram_budget: int = 0
+    disk_bytes: int = 0
+    disk_budget: int = 0
+    written_bytes: int = 0
+    read_bytes: int = 0
+    parkings: int = 0  # times that a request gave up its memory to others
+
+
+class Holding(Record, frozen=True, kw_only=True):
+    """A session's checkpoints. Its bytes include pages that other sessions share."""
+
+    tokens: int  # of its latest checkpoint
+    tier: str  # the slowest that it needs: "vram", "ram" or "disk"
+    saved_tokens: int  # those of them that would survive a crash
+    checkpoints: int
+    memory_bytes: int
+    disk_bytes: int
+
+
+class Holdings(Message, frozen=True, kw_only=True):
+    id: int  # of the `GetHoldings` or the `Drop`
+    sessions: dict[str, Holding] = {}
+
+
 class Stats(Message, frozen=True, kw_only=True):
     running: int = 0
     queued: int = 0
@@ -174,14 +230,15 @@ class Stats(Message, frozen=True, kw_only=True):
     decode_steps: int = 0
     decode_seconds: float = 0.0
     experts: ExpertStats = ExpertStats()
+    prompts: PromptStats = PromptStats()
     ram_limit: int = 0
     vram_limit: int = 0
     ram_use: dict[str, int] = {}  # bytes by purpose
     vram_use: dict[str, int] = {}
 
 
-Command = Load | Generate | Cancel | GetStats
-Event = Loading | Ready | Fatal | Progress | Token | Finished | Stats
+Command = Load | Generate | Cancel | GetStats | GetHoldings | Drop
+Event = Loading | Ready | Fatal | Progress | Token | Finished | Stats | Holdings
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M")

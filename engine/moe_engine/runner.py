@@ -21,7 +21,7 @@ from moe_engine.sequences import Sequence, Sequences
 
 class Runner:
     """If a pass or a step raises anything but OutOfMemory from `sequences.make_room`, the state of
-    its sequences is undefined: rewind them to the start."""
+    its sequences is undefined: destroy them."""
 
     short_prompt = 0  # up to this many tokens are read sooner by decode steps than by a pass
     pacing = CPU_PACING

@@ -1,146 +1,262 @@
-"""Serves requests in turn. Each continues from the previous one's state where it can."""
+"""Runs several requests at once, each from the longest checkpoint that its prompt begins with."""
 
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Callable
 
+import msgspec
+
 from moe_engine import _native
-from moe_engine.batch import Feed
+from moe_engine.admission import MAX_RUNNING, next_in_line
+from moe_engine.checkpoints.cache import PromptCache
+from moe_engine.checkpoints.report import holdings, prompt_stats
+from moe_engine.checkpoints.saver import Saver
 from moe_engine.errors import UserError
 from moe_engine.generation import Generation, Send, check_request
 from moe_engine.loader import Engine
 from moe_engine.memory.arena import OutOfMemory
-from moe_engine.ops.tensors import MAX_ROWS
-from moe_engine.planner import grammar_bytes
-from moe_engine.protocol import Cancel, Command, Finished, Generate, GetStats, Stats
-from moe_engine.sampling import Draw
+from moe_engine.planner import SMALLEST_PASS, grammar_bytes, pass_scratch_bytes
+from moe_engine.protocol import (
+    Cancel,
+    Command,
+    Drop,
+    Finished,
+    Generate,
+    GetHoldings,
+    GetStats,
+    Stats,
+)
+from moe_engine.sequences import pages_for
 from moe_engine.steering import SteeringFactory
+from moe_engine.stepper import Running, Stepper
+
+DECODE_SHARE = 0.5  # after a pass, others decode for this part of the time that it took
+GROWTH_TOKENS = 256  # a request joins others only if all of them have room for this many more
 
 
 class Scheduler:
-    """`poll` passes waiting commands to `handle`, so that a long pass still answers them."""
+    """`poll` passes waiting commands to `handle`, so that a long pass still answers them. For
+    that reason `handle` leaves sequences and checkpoints to `work`."""
 
     def __init__(
-        self, engine: Engine, steering: SteeringFactory, send: Send, poll: Callable[[], None]
+        self,
+        engine: Engine,
+        cache: PromptCache,
+        steering: SteeringFactory,
+        send: Send,
+        poll: Callable[[], None],
     ) -> None:
-        self._engine, self._runner = engine, engine.runner
-        self._steering, self._send, self._poll = steering, send, poll
-        self._sequence = engine.runner.sequences.create()
-        self._queue: deque[Generate] = deque()
-        self._running: Generation | None = None
+        self._engine, self._runner, self._cache = engine, engine.runner, cache
+        self._steering, self._send = steering, send
+        self._stepper, self._saver = Stepper(engine.runner, cache, poll), Saver(cache)
+        self._room = engine.runner.arena.available_bytes  # for sequences and prompt scratch
+        self._queue: list[Generate] = []
+        self._parked: list[Generation] = []  # they go on before the queue does
+        self._running: list[Running] = []  # the oldest first
+        self._drops: list[Drop] = []
+        self._full = False  # nobody else fits until something changes
+        self._decode_credit = 0.0  # seconds of steps before the next pass
         self._warming = True
-        self._steps, self._step_seconds = 0, 0.0
+        self._parkings = 0
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._running or self._queue or self._warming)
+    def seconds_until_work(self) -> float:
+        busy = self._running or self._parked or self._queue or self._drops or self._warming
+        return 0 if busy else self._saver.seconds_until_work()
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Generate):
             self._queue.append(command)
+            self._full = False
         elif isinstance(command, Cancel):
-            self._cancel(command.id)
+            self._cancel(lambda request: request.id == command.id)
+        elif isinstance(command, Drop):
+            self._drop_requests(command.session)
+            self._drops.append(command)
         elif isinstance(command, GetStats):
             self._send(self._stats())
+        elif isinstance(command, GetHoldings):
+            self._send(holdings(self._cache, command.id))
 
     def work(self) -> None:
-        """Does one pass, one step, or a little warming."""
-        try:
-            if self._running is None and self._queue:
-                self._start(self._queue.popleft())
-            if self._running is None:
-                self._warming = self._runner.warm()
-            elif not self._running.finished:
-                self._advance(self._running)
-        except UserError as error:
-            self._fail(str(error))
-        except OutOfMemory as error:
-            self._fail(f"{error}; shorten the prompt, or raise the limit or free that memory")
-        except _native.ReadError as error:
-            self._warming = False
-            self._fail(
-                f"{self._runner.model.file.path} could not be read ({error}); check the file and its disk"
-            )
-            self._running = None
-        if self._running and self._running.finished:
-            self._running, self._warming = None, True
+        """Does one pass, one step, or a little saving and warming."""
+        self._retire()
+        while self._drops:
+            self._cache.drop((drop := self._drops.pop(0)).session)
+            self._send(holdings(self._cache, drop.id))
+            self._warming = True
+        while self._admit():
+            pass
+        self._saver.work(idle=not self._running)
+        if self._running:
+            self._advance()
+            self._retire()
+        elif self._warming:
+            self._warm()
 
-    def _start(self, request: Generate) -> None:
+    def close(self) -> None:
+        """Keeps what the requests in flight have read, and saves it."""
+        for running in list(self._running):
+            self._release(running)
+        for drop in self._drops:
+            self._cache.drop(drop.session)
+        self._saver.close()
+
+    def _admit(self) -> bool:
+        """A newcomer waits for the last one's first pass, which may hold their system prompt."""
+        waiting = self._parked or self._queue
+        if not waiting or self._full or len(self._running) >= MAX_RUNNING:
+            return False
+        newest = self._running[-1] if self._running else None
+        if newest and not newest.read_at and self._stepper.needs_pass(newest):
+            return False
+        if not self._parked:
+            owners = [running.lease.owner for running in self._running]
+            index = next_in_line([request.owner for request in self._queue], owners)
+            if not self._fits(len(self._queue[index].prompt)):
+                return False
+            self._prepare(self._queue.pop(index))
+        elif not self._fits(len(self._parked[0].tokens)):
+            return False
+        return not self._parked or self._start(self._parked[0])
+
+    def _fits(self, tokens: int) -> bool:
+        runner = self._runner
+        lengths = [tokens, *(len(running.generation.tokens) for running in self._running)]
+        need = sum(runner.sequences.bytes_for(pages_for(n + GROWTH_TOKENS)) for n in lengths)
+        need += pass_scratch_bytes(runner.model, runner.pacing, SMALLEST_PASS)
+        self._full = bool(self._running) and need > self._room
+        return not self._full
+
+    def _prepare(self, request: Generate) -> None:
+        engine, residents = self._engine, self._cache.residents
         try:
-            check_request(request, self._runner.model.vocab, self._engine.context)
-            if request.grammar and "grammars" not in self._engine.ram.use:
-                self._engine.ram.reserve("grammars", grammar_bytes(self._runner.model))
+            check_request(request, self._runner.model.vocab, engine.context)
+            if request.grammar and "grammars" not in engine.ram.use:
+                nbytes = grammar_bytes(self._runner.model)
+                self._runner.ops.scratch.trim()
+                residents.reclaim(residents.ram, nbytes)
+                engine.ram.reserve("grammars", nbytes)
+                self._room -= 0 if engine.vram else nbytes
             steering = self._steering.create(request)
-        except (UserError, OutOfMemory) as error:
-            return self._send(Finished(id=request.id, reason="error", detail=str(error)))
-        self._runner.sequences.rewind(self._sequence, self._reusable(request))
-        self._running = Generation(
-            request, self._sequence, steering, self._engine.context, self._send
-        )
-        self._running.report_progress(len(self._sequence.tokens))
+        except OutOfMemory as error:
+            if not self._running:
+                return self._send(Finished(id=request.id, reason="error", detail=str(error)))
+            self._queue.insert(0, request)
+            self._full = True
+        except UserError as error:
+            self._send(Finished(id=request.id, reason="error", detail=str(error)))
+        else:
+            self._parked.append(Generation(request, steering, engine.context, self._send))
 
-    def _reusable(self, request: Generate) -> int:
-        held = self._sequence.tokens
-        pairs = zip(held, request.prompt[:-1], strict=False)
-        shared = next(
-            (i for i, (a, b) in enumerate(pairs) if a != b), min(len(held), len(request.prompt) - 1)
-        )
-        return (
-            0 if request.score_prompt or (self._sequence.state and shared < len(held)) else shared
-        )
-
-    def _advance(self, generation: Generation) -> None:
-        runner, sequence, unread = self._runner, generation.sequence, generation.unread
-        scoring = generation.request.score_prompt
-        if len(unread) > max(1, 0 if scoring else runner.short_prompt):
-            return self._read(generation, unread[:-1])
-        if len(unread) > MAX_ROWS:
-            runner.step([Feed(sequence, unread[:MAX_ROWS])], [Draw()])
-            return
+    def _start(self, generation: Generation) -> bool:
         start = time.perf_counter()
-        (token,) = runner.step([Feed(sequence, unread)], [generation.draw()])
-        generation.accept(token, lambda: runner.logits(len(unread) - 1))
-        self._steps += 1
-        self._step_seconds += time.perf_counter() - start
+        self._runner.ops.scratch.trim()
+        try:
+            lease = self._cache.open(generation.request.owner, generation.reusable)
+        except OutOfMemory as error:
+            self._full = bool(self._running)
+            if not self._running:
+                self._parked.remove(generation)
+                self._starve(generation, error)
+            return False
+        self._parked.remove(generation)
+        self._running.append(running := Running.of(generation, lease))
+        generation.begin(running.done, start)
+        return True
 
-    def _read(self, generation: Generation, tokens: list[int]) -> None:
-        runner, sequence = self._runner, generation.sequence
-        done, count = len(sequence.tokens), runner.next_pass(sequence, len(tokens))
-        scoring = generation.request.score_prompt
+    def _advance(self) -> None:
+        stepper = self._stepper
+        readers = [running for running in self._running if stepper.needs_pass(running)]
+        batch = [running for running in self._running if running not in readers]
+        start = time.perf_counter()
+        try:
+            if batch and (not readers or self._decode_credit > 0):
+                stepper.step(batch)
+                self._decode_credit -= time.perf_counter() - start
+            else:
+                batch = [min(readers, key=lambda running: running.read_at)]
+                stepper.read(batch[0], alone=len(self._running) == 1 and not self._queue)
+                batch[0].read_at = time.perf_counter()
+                self._decode_credit = DECODE_SHARE * (batch[0].read_at - start)
+        except OutOfMemory as error:
+            self._make_way(error)
+        except (UserError, _native.ReadError) as error:
+            for running in batch:
+                running.generation.finish("error", self._explain(error))
 
-        def after_layer(index: int) -> None:
-            self._poll()
-            if not generation.finished and not scoring:
-                generation.report_progress(done + count * (index + 1) // len(runner.model.layers))
+    def _make_way(self, error: OutOfMemory) -> None:
+        """The youngest request is parked: its checkpoint can leave the device, and it goes on from
+        there. So does any request whose state was left undefined, from an earlier checkpoint."""
+        alone, youngest = len(self._running) == 1, self._running[-1]
+        for running in [r for r in self._running if r is youngest or not r.sound][::-1]:
+            self._release(running)
+            if alone:
+                self._starve(running.generation, error)
+            elif not running.generation.finished:
+                self._parked.insert(0, running.generation)
+                self._parkings += 1
+        self._full = bool(self._running)
+        if not self._running and len(self._parked) > 1:
+            self._starve(self._parked.pop(0), error)
 
-        runner.read(
-            Feed(sequence, tokens[:count]), after_layer, generation.score if scoring else None
-        )
+    def _starve(self, generation: Generation, error: OutOfMemory) -> None:
+        """It gets one more try, in emptied memory, since pages may only have been scattered."""
+        if generation.starved or generation.finished:
+            remedy = "shorten the prompt, or raise the limit or free that memory"
+            return generation.finish("error", f"{error}; {remedy}")
+        generation.starved = True
+        self._runner.ops.scratch.trim()
+        self._cache.residents.reclaim(self._cache.residents.device, self._runner.arena.limit)
+        self._parked.insert(0, generation)
 
-    def _cancel(self, id: int) -> None:
-        if self._running and self._running.request.id == id and not self._running.finished:
-            self._running.finish("cancelled")
-        for request in [request for request in self._queue if request.id == id]:
-            self._queue.remove(request)
-            self._send(Finished(id=id, reason="cancelled"))
+    def _retire(self) -> None:
+        for running in [running for running in self._running if running.generation.finished]:
+            self._release(running)
 
-    def _fail(self, message: str) -> None:
-        self._runner.sequences.destroy(self._sequence)
-        self._sequence = self._runner.sequences.create()
-        if self._running and not self._running.finished:
-            self._running.finish("error", message)
+    def _release(self, running: Running) -> None:
+        self._running.remove(running)
+        self._cache.close(running.lease, keep=running.sound and not running.forget)
+        self._full, self._warming = False, True
+
+    def _warm(self) -> None:
+        try:
+            self._engine.ram.refill()
+            self._warming = self._runner.warm()
+        except _native.ReadError:  # the next request will report it
+            self._warming = False
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, UserError):
+            return str(error)
+        path = self._runner.model.file.path
+        return f"{path} could not be read ({error}); check the file and its disk"
+
+    def _cancel(self, chosen: Callable[[Generate], bool]) -> None:
+        for generation in [running.generation for running in self._running] + self._parked:
+            if chosen(generation.request):
+                generation.finish("cancelled")
+        for request in filter(chosen, self._queue):
+            self._send(Finished(id=request.id, reason="cancelled"))
+        self._queue = [request for request in self._queue if not chosen(request)]
+        self._parked = [generation for generation in self._parked if not generation.finished]
+        self._full = False
+
+    def _drop_requests(self, session: str | None) -> None:
+        self._cancel(lambda request: session in (None, request.owner.session))
+        for running in self._running:
+            running.forget |= session in (None, running.lease.owner.session)
 
     def _stats(self) -> Stats:
         ram, vram = self._engine.ram, self._engine.vram
         return Stats(
-            running=int(self._running is not None and not self._running.finished),
-            queued=len(self._queue),
+            running=sum(not running.generation.finished for running in self._running),
+            queued=len(self._queue) + len(self._parked),
             warming=self._warming,
-            decode_steps=self._steps,
-            decode_seconds=self._step_seconds,
+            decode_steps=self._stepper.steps,
+            decode_seconds=self._stepper.step_seconds,
             experts=self._runner.expert_stats(),
+            prompts=msgspec.structs.replace(prompt_stats(self._cache), parkings=self._parkings),
             ram_limit=ram.limit,
             ram_use=ram.use,
             vram_limit=vram.limit if vram else 0,

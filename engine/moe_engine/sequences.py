@@ -22,18 +22,27 @@ class Sequence:
 class Pages:
     """Takes blocks of pages from the arena as they are needed, and returns the empty ones."""
 
-    def __init__(self, arena: Arena, page_bytes: int) -> None:
-        self._arena, self.page_bytes = arena, page_bytes
+    def __init__(self, arena: Arena, page_bytes: int, purpose: str = "kv") -> None:
+        self._arena, self.page_bytes, self._purpose = arena, page_bytes, purpose
         self._per_block = pages_per_block(page_bytes)
         self._block_of: dict[int, Block] = {}
         self._free: list[int] = []  # a heap, so that the pages in use stay together
 
     def take(self) -> int:
         if not self._free:
-            block = self._arena.allocate("kv", self._per_block * self.page_bytes)
+            block = self._arena.allocate(self._purpose, self._per_block * self.page_bytes)
             self._free = self._pages_of(block)
             self._block_of |= dict.fromkeys(self._free, block)
         return heapq.heappop(self._free)
+
+    def bytes_for(self, pages: int) -> int:
+        """What the arena would have to give if none of them were free."""
+        blocks = -(-pages // self._per_block)
+        return blocks * self._arena.memory.rounded(self._per_block * self.page_bytes)
+
+    def lacking_bytes(self, pages: int) -> int:
+        """What the arena has to give before this many more can be taken."""
+        return self.bytes_for(max(pages - len(self._free), 0))
 
     def give_back(self, pages: list[int]) -> None:
         free = {*self._free, *pages}
@@ -69,18 +78,19 @@ class Sequences:
             self._arena.memory.zero(sequence.state.address, self.state_bytes)
         return sequence
 
+    def bytes_for(self, pages: int) -> int:
+        """Of a new sequence with this many pages."""
+        return self._arena.memory.rounded(self.state_bytes) + self.pages.bytes_for(pages)
+
+    def lacking_bytes(self, sequence: Sequence, tokens: int) -> int:
+        """What `make_room` would take from the arena."""
+        pages = pages_for(len(sequence.tokens) + tokens)
+        return self.pages.lacking_bytes(pages - len(sequence.pages))
+
     def make_room(self, sequence: Sequence, tokens: int) -> None:
         """For this many more tokens."""
         while len(sequence.pages) < pages_for(len(sequence.tokens) + tokens):
             sequence.pages.append(self.pages.take())
-
-    def rewind(self, sequence: Sequence, length: int) -> None:
-        """Recurrent state cannot be rewound, except to the start."""
-        if sequence.state and length < len(sequence.tokens):
-            assert length == 0
-            self._arena.memory.zero(sequence.state.address, self.state_bytes)
-        self.pages.give_back(sequence.pages[pages_for(length) :])
-        del sequence.tokens[length:], sequence.pages[pages_for(length) :]
 
     def destroy(self, sequence: Sequence) -> None:
         self.pages.give_back(sequence.pages)

@@ -7,6 +7,8 @@ import os
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a pool that nothing here uses
 
 import contextlib
+import logging
+import math
 import select
 import signal
 import socket
@@ -16,6 +18,7 @@ from collections import deque
 from pathlib import Path
 
 from moe_engine import _native
+from moe_engine.checkpoints.setup import build_cache
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.loader import load_engine
@@ -41,8 +44,12 @@ class Connection:
     def send(self, event: Event) -> None:
         self._socket.sendall(encode(event))
 
-    def receive(self, wait: bool) -> Command | None:
-        while not self._received and self._poll.poll(None if wait else 0):
+    def hang_up(self) -> None:
+        self._socket.shutdown(socket.SHUT_RD)
+
+    def receive(self, seconds: float) -> Command | None:
+        timeout = None if seconds == math.inf else min(seconds, 3600) * 1000
+        while not self._received and self._poll.poll(timeout):
             if not (data := self._socket.recv(1 << 16)):
                 raise ConnectionResetError
             self._received += self._decoder.feed(data)
@@ -50,7 +57,7 @@ class Connection:
 
 
 def serve(connection: Connection) -> None:
-    load = connection.receive(wait=True)
+    load = connection.receive(math.inf)
     assert isinstance(load, Load)
     file = read_gguf(Path(load.settings.model_path))
     model = build_model(file)
@@ -63,6 +70,7 @@ def serve(connection: Connection) -> None:
             load.settings,
             lambda stage, done: connection.send(Loading(stage=stage, fraction=done)),
         )
+        cache = build_cache(engine, load.settings)
     except _native.ReadError as error:
         raise UserError(
             f"{file.path} could not be read ({error}); check the file and its disk"
@@ -72,23 +80,28 @@ def serve(connection: Connection) -> None:
             f"{error}; close other programs, or lower limits.ram or limits.vram"
         ) from None
 
-    def poll(wait: bool = False) -> None:
-        while command := connection.receive(wait):
+    def poll(seconds: float = 0) -> None:
+        while command := connection.receive(seconds):
             scheduler.handle(command)
-            wait = False
+            seconds = 0
 
-    scheduler = Scheduler(engine, steering, connection.send, poll)
+    scheduler = Scheduler(engine, cache, steering, connection.send, poll)
     connection.send(Ready(device=engine.device, context=engine.context, notes=list(engine.notes)))
-    while True:
-        poll(wait=not scheduler.busy)
-        if scheduler.busy:
+    signal.signal(signal.SIGTERM, lambda *_: connection.hang_up())
+    try:
+        while True:
+            poll(scheduler.seconds_until_work())
             scheduler.work()
+    except ConnectionError:
+        scheduler.close()
+        raise
 
 
 def main() -> None:
     signal.signal(
         signal.SIGINT, signal.SIG_IGN
     )  # Ctrl-C reaches the whole group; the gateway decides
+    logging.basicConfig(format="warning: %(message)s")
     connection = Connection(int(sys.argv[1]))
     try:
         serve(connection)

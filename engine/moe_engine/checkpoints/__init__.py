@@ -1,0 +1,1 @@
+"""What has been read once: shared KV pages and recurrent state, in VRAM, in RAM and on disk."""

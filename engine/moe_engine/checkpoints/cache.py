@@ -1,0 +1,236 @@
+"""Starts sequences from checkpoints, and makes checkpoints of sequences."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moe_engine.checkpoints.archive import Archive
+from moe_engine.checkpoints.blobs import Blob, discard_unused
+from moe_engine.checkpoints.envelope import Unusable
+from moe_engine.checkpoints.residents import Residents
+from moe_engine.checkpoints.tree import Checkpoint, PrefixTree
+from moe_engine.memory.arena import OutOfMemory
+from moe_engine.memory.base import Block
+from moe_engine.ops.tensors import PAGE_TOKENS
+from moe_engine.protocol import Owner
+from moe_engine.sequences import Sequence, Sequences, pages_for
+
+IDLE_VRAM_SHARE = 8  # while a request runs, other conversations keep 1/8 of the experts' VRAM
+
+
+@dataclass(eq=False)
+class Lease:
+    """A running sequence, and what it shares with the cache."""
+
+    owner: Owner
+    sequence: Sequence = field(default_factory=Sequence)
+    shared: list[Blob] = field(default_factory=list)  # its first pages, all of them full
+    snapshots: dict[int, Blob] = field(default_factory=dict)  # that the next pass or step fills
+
+
+class PromptCache:
+    def __init__(
+        self, sequences: Sequences, tree: PrefixTree, residents: Residents, archive: Archive | None
+    ) -> None:
+        self.tree, self.residents, self.archive = tree, residents, archive
+        self.changes = 0  # counts whatever may change what is due to be saved
+        self._sequences, self._device, self._ram = sequences, residents.device, residents.ram
+        self._page_bytes, self._state_bytes = sequences.pages.page_bytes, sequences.state_bytes
+        self._idle_vram = self._device.arena.available_bytes // IDLE_VRAM_SHARE
+        self._leases: list[Lease] = []
+
+    def open(self, owner: Owner, tokens: list[int]) -> Lease:
+        """A sequence that has read as many of these tokens as are held. Raises OutOfMemory."""
+        if self.archive and not self.archive.is_open:
+            self.archive.open()
+        wanted = np.array(tokens, np.int32)
+        while True:
+            self._leases.append(lease := Lease(owner))
+            try:
+                match = self.tree.match(owner.scope, wanted, partly=not self._state_bytes)
+                if match:
+                    self._restore(lease, *match)
+                    lease.sequence.tokens = tokens[: match[1]]
+                else:
+                    self._protect()
+                    self.residents.reclaim(self._device, self._sequences.bytes_for(0))
+                    lease.sequence = self._sequences.create()
+            except Unusable:
+                self.close(lease, keep=False)
+                continue
+            except OutOfMemory:
+                self.close(lease, keep=False)
+                raise
+            self._protect()
+            self.residents.leave_vram(self._idle_vram)
+            return lease
+
+    def plan_snapshots(self, lease: Lease, lengths: Iterable[int], spare: int) -> dict[int, int]:
+        """`Feed.snapshots` for as many of these as the budget allows while the device keeps
+        `spare` bytes. Call `keep_snapshots` or `close` after the pass or step."""
+        ram, addresses = self._ram, dict[int, int]()
+        for length in lengths if self._state_bytes else ():
+            blob = Blob(self._state_bytes, is_page=False, readers=1)
+            if not self.residents.make_ram_room(blob.nbytes * (len(addresses) + 1)):
+                break
+            if ram is self._device and ram.arena.available_bytes < blob.nbytes + spare:
+                break
+            try:
+                block = ram.take(blob)
+            except OutOfMemory:
+                break
+            lease.snapshots[length] = ram.adopt(blob, block)
+            addresses[length] = block.gpu_address or block.address
+        return addresses
+
+    def keep_snapshots(self, lease: Lease, preamble: int) -> None:
+        """Those at lengths up to `preamble` are likely to serve other conversations."""
+        for length, state in sorted(lease.snapshots.items()):
+            with contextlib.suppress(OutOfMemory):
+                self._add(lease, length, state, length <= preamble, last=False)
+        self._return_snapshots(lease)
+        self._settle()
+
+    def close(self, lease: Lease, keep: bool) -> None:
+        """With `keep`, all that the sequence has read becomes a checkpoint, without a copy."""
+        sequence, state = lease.sequence, None
+        self._return_snapshots(lease)
+        if keep and sequence.tokens:
+            if sequence.state:
+                state = self._device.adopt(Blob(self._state_bytes, False), sequence.state)
+                sequence.state = None
+            self._add(lease, len(sequence.tokens), state, preamble=False, last=True)
+        del sequence.pages[: len(lease.shared)]
+        self._sequences.destroy(sequence)
+        _unpin(lease.shared)
+        discard_unused([state] if state else [])
+        self._settle()
+        self._leases.remove(lease)
+
+    def drop(self, session: str | None) -> None:
+        """None drops everything. Pages that other conversations share stay with those."""
+        for checkpoint in self.tree:
+            if session is None or session in checkpoint.sessions:
+                if self.archive:
+                    self.archive.erase(checkpoint)
+                self.residents.let_go(checkpoint)
+        if self.archive and session is None:
+            self.archive.erase_neighbours()
+        self.changes += 1
+
+    def _restore(self, lease: Lease, checkpoint: Checkpoint, length: int) -> None:
+        device, full = self._device, length // PAGE_TOKENS
+        shared = checkpoint.pages[:full]
+        copied = checkpoint.pages[full : pages_for(length)]  # the sequence will write to these
+        copied += [checkpoint.state] if checkpoint.state else []
+        if 2 * length >= checkpoint.length:  # a shared first word says nothing of the rest
+            self._touch(checkpoint)
+        self._protect(checkpoint)
+        for blob in shared + copied:
+            blob.readers += 1
+        try:
+            absent = [page for page in shared if page.tier is not device]
+            self.residents.reclaim(device, self._sequences.bytes_for(len(absent) + 1))
+            sequence = lease.sequence = self._sequences.create()
+            self.residents.move([page for page in absent if page.tier], device)
+            self._sequences.make_room(sequence, length % PAGE_TOKENS)
+            own = sequence.pages + ([sequence.state.address] if sequence.state else [])
+            targets = dict(zip(copied, own, strict=True))
+            device.arena.memory.copy(
+                (address, blob.address, blob.nbytes)
+                for blob, address in targets.items()
+                if blob.tier
+            )
+            unread = {blob: address for blob, address in targets.items() if not blob.tier}
+            self._read([page for page in absent if not page.tier], unread)
+            lease.shared, shared = shared, []
+            sequence.pages[:0] = [page.address for page in lease.shared]
+        finally:
+            _unpin(shared + copied)
+
+    def _read(self, pages: list[Blob], targets: dict[Blob, int]) -> None:
+        """The pages become blobs on the device, but only once every byte has been checked."""
+        if not pages and not targets:
+            return
+        assert self.archive
+        places: dict[Blob, Block] = {}
+        try:
+            for page in pages:
+                places[page] = self._device.take(page)
+            self.archive.read({page: block.address for page, block in places.items()} | targets)
+        except (OutOfMemory, Unusable):
+            self._device.pages.give_back([block.address for block in places.values()])
+            raise
+        for page, block in places.items():
+            self._device.adopt(page, block)
+
+    def _add(
+        self, lease: Lease, length: int, state: Blob | None, preamble: bool, last: bool
+    ) -> None:
+        """`last` says that the sequence will write no more."""
+        sequence, owner, device = lease.sequence, lease.owner, self._device
+        tokens = np.array(sequence.tokens[:length], np.int32)
+        match = self.tree.match(owner.scope, tokens, partly=False)
+        if match and match[1] == length:
+            return self._share(match[0], owner)
+        frozen = pages_for(length) if last else length // PAGE_TOKENS
+        for address in sequence.pages[len(lease.shared) : frozen]:
+            page = Blob(self._page_bytes, is_page=True, readers=1)
+            lease.shared.append(device.adopt(page, Block(address, page.nbytes)))
+        pages = lease.shared[:frozen]
+        if frozen < pages_for(length):
+            tail = Blob(self._page_bytes, is_page=True)
+            pages.append(device.adopt(tail, device.take(tail)))
+            device.arena.memory.copy([(tail.address, sequence.pages[frozen], tail.nbytes)])
+        checkpoint = Checkpoint(
+            owner.scope, length, pages, state, {owner.session}, time.time(), preamble, owner.side
+        )
+        self.tree.insert(checkpoint, tokens)
+        self.residents.hold(checkpoint)
+
+    def _share(self, checkpoint: Checkpoint, owner: Owner) -> None:
+        self._touch(checkpoint)
+        checkpoint.side &= owner.side
+        if owner.session not in checkpoint.sessions:
+            checkpoint.sessions.add(owner.session)
+            if self.archive:
+                self.archive.rewrite(checkpoint)
+
+    def _touch(self, checkpoint: Checkpoint) -> None:
+        checkpoint.used_at = time.time()
+        self.changes += 1
+        if self.archive:
+            self.archive.touch(checkpoint)
+
+    def _protect(self, *others: Checkpoint) -> None:
+        """While a subagent or a side request runs, its parent is about to go on."""
+        protected = set(others)
+        for scope, parent in {(lease.owner.scope, lease.owner.parent) for lease in self._leases}:
+            own = [c for c in self.tree if c.scope == scope and parent in c.sessions and not c.side]
+            if parent and own:
+                newest = max(own, key=lambda c: (not c.children, c.used_at))
+                newest.used_at = time.time()
+                protected.add(newest)
+        self.residents.protected = protected
+
+    def _settle(self) -> None:
+        self._protect()
+        self.residents.fit()
+        self.changes += 1
+
+    def _return_snapshots(self, lease: Lease) -> None:
+        if lease.snapshots:
+            self._device.arena.memory.copy([])  # waits for the kernels that write them
+            _unpin(list(lease.snapshots.values()))
+            lease.snapshots = {}
+
+
+def _unpin(blobs: list[Blob]) -> None:
+    for blob in blobs:
+        blob.readers -= 1
+    discard_unused(blobs)

@@ -1,0 +1,45 @@
+"""What the cache holds, in the protocol's terms."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from moe_engine.checkpoints.cache import PromptCache
+from moe_engine.checkpoints.tree import Checkpoint
+from moe_engine.protocol import Holding, Holdings, PromptStats
+
+
+def prompt_stats(cache: PromptCache) -> PromptStats:
+    residents, archive = cache.residents, cache.archive
+    return PromptStats(
+        checkpoints=len(cache.tree),
+        vram_bytes=0 if residents.device is residents.ram else residents.device.idle_bytes,
+        ram_bytes=residents.ram.idle_bytes,
+        ram_budget=residents.budget,
+        disk_bytes=archive.nbytes if archive else 0,
+        disk_budget=archive.budget if archive else 0,
+        written_bytes=archive.written_bytes if archive else 0,
+        read_bytes=archive.read_bytes if archive else 0,
+    )
+
+
+def holdings(cache: PromptCache, id: int) -> Holdings:
+    owned: dict[str, list[Checkpoint]] = defaultdict(list)
+    for checkpoint in cache.tree:
+        for session in checkpoint.sessions:
+            owned[session].append(checkpoint)
+    return Holdings(id=id, sessions={name: _holding(own) for name, own in owned.items()})
+
+
+def _holding(checkpoints: list[Checkpoint]) -> Holding:
+    newest = max(checkpoints, key=lambda c: (not c.side, not c.children, c.used_at))
+    tiers = {blob.tier.name if blob.tier else "disk" for blob in newest.blobs}
+    blobs = set().union(*(checkpoint.blobs for checkpoint in checkpoints))
+    return Holding(
+        tokens=newest.length,
+        tier=next(name for name in ("disk", "ram", "vram") if name in tiers),
+        saved_tokens=next((node.length for node in newest.lineage() if node.saved), 0),
+        checkpoints=len(checkpoints),
+        memory_bytes=sum(blob.nbytes for blob in blobs if blob.tier),
+        disk_bytes=sum(blob.nbytes for blob in blobs if blob.checksums),
+    )

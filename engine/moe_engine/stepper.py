@@ -1,0 +1,135 @@
+"""Moves running requests forward: one of them by a prompt pass, or several by a decode step."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from moe_engine.batch import Feed
+from moe_engine.checkpoints.cache import Lease, PromptCache
+from moe_engine.generation import Generation
+from moe_engine.ops.tensors import MAX_ROWS
+from moe_engine.planner import pass_scratch_bytes
+from moe_engine.runner import Runner
+from moe_engine.sampling import Draw, Logits
+
+SHARED_PASS_DIVISOR = 4  # passes are this much shorter while other requests wait for them
+LEAST_SNAPSHOT_GAP = 16  # tokens; reading so few again is quicker than a snapshot
+
+
+@dataclass(eq=False)
+class Running:
+    generation: Generation
+    lease: Lease
+    marks: list[int]  # the snapshots that it has yet to pass, ascending
+    sound: bool = True  # False while a pass or step is under way, and if that failed
+    read_at: float = 0  # when its last pass ended
+    forget: bool = False  # its session has been dropped
+
+    @classmethod
+    def of(cls, generation: Generation, lease: Lease) -> Running:
+        request, marks, last = generation.request, [], len(lease.sequence.tokens)
+        for mark in sorted(request.snapshots):
+            if last + LEAST_SNAPSHOT_GAP <= mark < len(request.prompt):
+                marks.append(last := mark)
+        return cls(generation, lease, marks)
+
+    @property
+    def done(self) -> int:
+        return len(self.lease.sequence.tokens)
+
+    @property
+    def left(self) -> int:
+        return len(self.generation.tokens) - self.done
+
+
+class Stepper:
+    """`poll` answers waiting commands, and is called between the layers of a pass."""
+
+    def __init__(self, runner: Runner, cache: PromptCache, poll: Callable[[], None]) -> None:
+        self._runner, self._cache, self._poll = runner, cache, poll
+        self.steps, self.step_seconds = 0, 0.0
+
+    def needs_pass(self, running: Running) -> bool:
+        return running.left > max(1, 0 if running.generation.scoring else self._runner.short_prompt)
+
+    def read(self, running: Running, alone: bool) -> None:
+        runner, generation, sequence = self._runner, running.generation, running.lease.sequence
+        model, pacing, done, left = runner.model, runner.pacing, running.done, running.left - 1
+        most = pacing.largest_pass // (1 if alone else SHARED_PASS_DIVISOR)
+        wanted = -(-left // -(-left // most))
+        runner.ops.scratch.trim()
+        self._reclaim(
+            runner.sequences.lacking_bytes(sequence, wanted)
+            + pass_scratch_bytes(model, pacing, wanted)
+        )
+        count = runner.next_pass(sequence, wanted)
+        feed = self._feed(running, count, pass_scratch_bytes(model, pacing, count))
+        scoring, scored = generation.scoring, done
+
+        def after_layer(index: int) -> None:
+            self._poll()
+            if not generation.finished and not scoring:
+                generation.report_progress(done + count * (index + 1) // len(model.layers))
+
+        def score(rows: Logits) -> None:
+            nonlocal scored
+            generation.score(scored, rows)
+            scored += len(rows)
+
+        running.sound = False
+        runner.read(feed, after_layer, score if scoring else None)
+        self._advanced(running)
+
+    def step(self, batch: list[Running]) -> None:
+        """Each request gets a row. Short prompts share the rest."""
+        runner, start = self._runner, time.perf_counter()
+        counts, spare = [], MAX_ROWS - len(batch)
+        for running in batch:
+            counts.append(count := min(running.left, 1 + spare))
+            spare -= count - 1
+            if lacking := runner.sequences.lacking_bytes(running.lease.sequence, count):
+                runner.ops.scratch.trim()
+                self._reclaim(lacking)
+            runner.sequences.make_room(running.lease.sequence, count)
+        feeds = [
+            self._feed(running, count, 0) for running, count in zip(batch, counts, strict=True)
+        ]
+        draws = [
+            running.generation.draw() if count == running.left else Draw()
+            for running, count in zip(batch, counts, strict=True)
+        ]
+        for running in batch:
+            running.sound = False
+        tokens = runner.step(feeds, draws)
+        for running in batch:
+            self._advanced(running)
+        row = -1
+        for running, count, token in zip(batch, counts, tokens, strict=True):
+            row += count
+            if not running.left:
+                running.generation.accept(token, partial(runner.logits, row))
+        self.steps += 1
+        self.step_seconds += time.perf_counter() - start
+
+    def _feed(self, running: Running, count: int, spare: int) -> Feed:
+        lease, end = running.lease, running.done + count
+        tokens = running.generation.tokens[running.done : end]
+        if not running.marks or running.marks[0] > end:
+            return Feed(lease.sequence, tokens)
+        marks = [mark for mark in running.marks if mark <= end]
+        preamble = running.generation.request.preamble
+        # Where the budget allows only some: the system prompt's end, then the latest.
+        marks.sort(key=lambda mark: (mark != preamble, -mark))
+        return Feed(lease.sequence, tokens, self._cache.plan_snapshots(lease, marks, spare))
+
+    def _advanced(self, running: Running) -> None:
+        running.sound = True
+        if running.marks and running.marks[0] <= running.done:
+            running.marks = [mark for mark in running.marks if mark > running.done]
+            self._cache.keep_snapshots(running.lease, running.generation.request.preamble)
+
+    def _reclaim(self, nbytes: int) -> None:
+        self._cache.residents.reclaim(self._cache.residents.device, nbytes)

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.checkpoints.models import write_hybrid
+from tests.engine.backends import tuned_backend  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    return write_hybrid(tmp_path_factory.mktemp("hybrid") / "hybrid.gguf")
+
+
+@pytest.fixture(params=["hybrid", "granite"])
+def model(request, hybrid, tiny_model):
+    return hybrid if request.param == "hybrid" else tiny_model("granite")

@@ -1,0 +1,105 @@
+"""Several requests at once."""
+
+import pytest
+
+from moe_engine.planner import CPU_PACING, SMALLEST_PASS, pass_scratch_bytes
+from moe_engine.protocol import Cancel, Progress, Token
+from tests.checkpoints.rig import MIB, rig, words
+
+
+def test_four_requests_share_steps_and_get_what_each_would_alone(hybrid, tuned_backend):
+    prompts = [words(2 + seed, seed) for seed in range(5)]
+    with rig(hybrid, backend=tuned_backend) as r:
+        alone = [r.ask(prompt, 4, scope="alone") for prompt in prompts[::3]]
+        before = r.stats().decode_steps
+        together = [r.submit(prompt, 4 if tuned_backend != "cpu" else 30) for prompt in prompts]
+        r.finish()
+        assert [reply.logprobs[:4] for reply in together[::3]] == [a.logprobs for a in alone]
+        assert r.stats().decode_steps - before < 0.65 * sum(len(t.tokens) for t in together)
+        r.audit()
+
+
+def test_a_burst_from_one_client_does_not_hold_up_another(hybrid):
+    with rig(hybrid) as r:
+        burst = [r.submit([seed], 10 + seed, session="busy") for seed in range(12)]
+        r.run_until(lambda: burst[3].tokens)
+        other = r.submit([99], 2, session="other")
+        assert (r.stats().running, r.stats().queued) == (4, 9)
+        r.run_until(lambda: other.tokens)
+        assert sum(bool(reply.end) for reply in burst) <= 2
+        r.finish()
+        assert [len(reply.tokens) for reply in burst] == list(range(10, 22))
+
+
+def test_a_long_prompt_yields_between_passes(hybrid):
+    with rig(hybrid) as r:
+        talker = r.submit([1], 5000)
+        r.run_until(lambda: talker.tokens)
+        reader = r.submit(words(1500, 1))
+        r.run_until(lambda: len(reader.progress) > 1)
+        short = r.submit(words(20, 2), 1)
+        r.run_until(lambda: reader.tokens)
+        assert short.end
+        kinds = "".join(
+            "p" if isinstance(e, Progress) and e.id == reader.request.id else "t"
+            for e in r.events
+            if isinstance(e, Token) or e.id == reader.request.id
+        )
+        assert kinds.count("ptt") >= 5
+
+
+def test_agents_that_start_together_read_their_system_prompt_once(hybrid):
+    system = words(200, 0)
+    with rig(hybrid) as r:
+        replies = [r.submit(system + words(9, seed), snapshots=[200]) for seed in range(3)]
+        r.finish()
+        assert [reply.cached for reply in replies] == [0, 200, 200]
+
+
+@pytest.mark.parametrize("prompts_ram", [0, 64 * MIB])
+@pytest.mark.parametrize("disk", [True, False])
+def test_a_request_is_parked_when_kv_runs_out(hybrid, tmp_path, monkeypatch, disk, prompts_ram):
+    monkeypatch.setattr("moe_engine.sequences.PAGE_BLOCK_BYTES", 1)
+    monkeypatch.setattr("moe_engine.scheduler.GROWTH_TOKENS", 1)
+    with rig(hybrid) as r:
+        expected = [r.ask([seed], 200).logprobs for seed in range(3)]
+        sequence_bytes = r.runner.sequences.bytes_for(4)
+    folder = tmp_path if disk else None
+    monkeypatch.setattr("moe_engine.scheduler.pass_scratch_bytes", lambda *_: 0)
+    with rig(hybrid, folder, room=2 * sequence_bytes + 70_000, prompts_ram=prompts_ram) as r:
+        replies = [r.submit([seed], 200) for seed in range(3)]
+        r.finish()
+        assert r.stats().prompts.parkings > 0
+        assert [reply.logprobs for reply in replies] == expected
+        r.audit(folder)
+
+
+def test_cached_pages_never_starve_a_prompt(hybrid):
+    with rig(hybrid) as r:
+        room = pass_scratch_bytes(r.runner.model, CPU_PACING, SMALLEST_PASS) + 3 * MIB
+    with rig(hybrid, room=room, prompts_ram=1 << 30) as r:
+        for seed in range(16):
+            r.ask(words(600, seed), snapshots=[100, 200, 300, 400, 500])
+            r.audit()
+        assert 0 < len(r.cache.tree) < 16
+
+
+def test_a_request_that_can_never_fit_fails_alone(hybrid):
+    with rig(hybrid, room=3 * MIB) as r:
+        small, large = r.submit([1], 20), r.submit(words(9000, 1))
+        r.finish()
+        assert (small.end.reason, large.end.reason) == ("length", "error")
+        assert "shorten the prompt" in large.end.detail
+        r.audit()
+
+
+def test_waiting_requests_can_be_cancelled(hybrid):
+    with rig(hybrid) as r:
+        replies = [r.submit([seed], 9) for seed in range(6)]
+        r.run_until(lambda: replies[0].tokens)
+        for reply in (replies[1], replies[5]):
+            r.scheduler.handle(Cancel(id=reply.request.id))
+        r.finish()
+        reasons = [reply.end.reason for reply in replies]
+        assert reasons == ["length", "cancelled", "length", "length", "length", "cancelled"]
+        r.audit()
