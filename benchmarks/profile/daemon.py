@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.gauges import drop_from_page_cache
 from benchmarks.profile.confined import Confined
@@ -17,10 +18,14 @@ from benchmarks.profile.session import Record, Session
 from moe_engine.errors import UserError
 from moe_gateway.bench.client import Client
 from moe_gateway.bench.workload import wait_until_warm
+from moe_gateway.config import folders
 from moe_gateway.config.sizes import parse_size
 
 SHORT_PROMPT = list(range(100, 132))
-_OWN_FOLDERS = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR")
+_OWN_FOLDERS = (
+    *(f"XDG_{name}_HOME" for name in ("CONFIG", "DATA", "STATE", "CACHE")),
+    "XDG_RUNTIME_DIR",
+)
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,21 @@ class Daemon:
 
 
 @contextmanager
-def launch(session: Session, settings: Mapping[str, object], record: Record) -> Iterator[Daemon]:
-    """A warm daemon. Its start-up times, peaks and last status go into `record`."""
+def launch(
+    session: Session, settings: Mapping[str, object], record: Record, home: Path | None = None
+) -> Iterator[Daemon]:
+    """A warm daemon. Its start-up times, peaks and last status go into `record`. Its files go
+    into `home`, or into a folder that goes away with it."""
     seconds, model, port = session.seconds_for_step(), session.options.model, _free_port()
     command = [sys.executable, "-m", "moe_gateway", "--model", str(model), "--port", str(port)]
     command += [f"--set={key}={value}" for key, value in settings.items()]
     ram = str(settings.get("limits.ram", "auto"))
     record["settings"] = dict(settings)
     drop_from_page_cache(model)
-    with tempfile.TemporaryDirectory() as home, session.log.open("ab") as log:
+    with tempfile.TemporaryDirectory() as fresh, session.log.open("ab") as log:
         env = {name: value for name, value in os.environ.items() if not name.startswith("MOE_")}
-        env |= dict.fromkeys(_OWN_FOLDERS, home)
+        env |= dict.fromkeys(_OWN_FOLDERS, str(home or fresh))
+        _share_kernels(home or Path(fresh))
         start = time.monotonic()
         limit = None if ram == "auto" else parse_size(ram)
         program = Confined(command, limit, env=env, stdout=log, stderr=log)
@@ -57,6 +66,15 @@ def launch(session: Session, settings: Mapping[str, object], record: Record) -> 
                 record["status"] = client.status()
         finally:
             record |= program.close()
+
+
+def _share_kernels(home: Path) -> None:
+    """Compiled kernels are the one part of the cache that launches share."""
+    kernels, link = folders.cache_dir() / "kernels", home / "moe-gateway" / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    if not link.parent.exists():
+        link.parent.mkdir(mode=0o700)
+        link.symlink_to(kernels)
 
 
 def _first_token(program: Confined, client: Client) -> None:

@@ -35,18 +35,29 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     cache_dir: str | None = None  # for compiled kernels; None keeps nothing on disk
     checkpoint_dir: str | None = None  # None keeps them in memory only
     device: Device = "auto"
+    sandbox: bool = True
     ram_limit: int | None = None
     vram_limit: int | None = None
     gateway_ram: int = 0  # the part of `ram_limit` that the gateway's own process needs
     experts_ram: int | None = None
     experts_vram: int | None = None
+    squeeze: int | None = None  # a second cap on `experts_ram`, while the system is short of RAM
+    suite: list[tuple[int, int]] = []  # layer and expert, the best first
+    learned_dir: str | None = None  # for the suite learned from use; None learns nothing
     prompts_ram: int | None = None
     prompts_disk: int | None = None
     context: int = 65_536
     kv_type: KvType = "q8_0"
+    experts_used: int | None = None  # for each token; None is the model's own number
     threads: int | None = None
+    read_threads: int | None = None
     upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
     bus_limit: float | None = None  # bytes a second; imitates a slower link, for benchmarks
+
+    @property
+    def experts_ram_cap(self) -> int | None:
+        caps = [cap for cap in (self.experts_ram, self.squeeze) if cap is not None]
+        return min(caps, default=None)
 
 
 class Sampling(Record, frozen=True, kw_only=True):
@@ -125,6 +136,21 @@ class Drop(Message, frozen=True, kw_only=True):
     session: str | None  # None stands for all
 
 
+class Configure(Message, frozen=True, kw_only=True):
+    """Changes limits, caches, the suite, threads and the bus's settings. A new `ram_limit` must be
+    a figure. `Configured` comes once the memory has been returned."""
+
+    id: int
+    settings: EngineSettings
+
+
+class Configured(Message, frozen=True, kw_only=True):
+    id: int
+    context: int
+    notes: list[str] = []
+    refusal: str = ""  # why nothing has changed
+
+
 class Loading(Message, frozen=True, kw_only=True):
     stage: str
     fraction: float
@@ -134,6 +160,7 @@ class Ready(Message, frozen=True, kw_only=True):
     device: str  # "cpu", or the GPU's name
     context: int  # lower than asked where the model or the memory limits require it
     notes: list[str]  # lines for the log, such as why a GPU goes unused
+    confinement: list[str] = []  # those of "landlock" and "seccomp" that are in force
 
 
 class Fatal(Message, frozen=True, kw_only=True):
@@ -214,7 +241,8 @@ class Holding(Record, frozen=True, kw_only=True):
     tier: str  # the slowest that it needs: "vram", "ram" or "disk"
     saved_tokens: int  # those of them that would survive a crash
     checkpoints: int
-    memory_bytes: int
+    vram_bytes: int
+    ram_bytes: int
     disk_bytes: int
 
 
@@ -237,8 +265,8 @@ class Stats(Message, frozen=True, kw_only=True):
     vram_use: dict[str, int] = {}
 
 
-Command = Load | Generate | Cancel | GetStats | GetHoldings | Drop
-Event = Loading | Ready | Fatal | Progress | Token | Finished | Stats | Holdings
+Command = Load | Configure | Generate | Cancel | GetStats | GetHoldings | Drop
+Event = Loading | Ready | Configured | Fatal | Progress | Token | Finished | Stats | Holdings
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M")

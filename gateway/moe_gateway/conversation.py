@@ -21,6 +21,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # of the call that a tool message answers
     media: tuple[str, ...] = ()  # kinds, such as "image", that `text` holds placeholders for
+    sampled: tuple[int, ...] = ()  # of a turn that we generated: they stand for all of the above
 
 
 @dataclass(frozen=True)

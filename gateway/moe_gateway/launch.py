@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from moe_engine.protocol import Ready
 from moe_gateway.addresses import base_url
 from moe_gateway.api.app import build_app
+from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
+from moe_gateway.control.app import build_control_app
+from moe_gateway.control.listener import control_listener
 from moe_gateway.first_run import starter_advice, starter_model
 from moe_gateway.footprint import settled_footprint
 from moe_gateway.served_model import find_model, load_model
 from moe_gateway.server import bind, serve
 from moe_gateway.service import Service
+from moe_gateway.sessions.registry import Sessions
+from moe_gateway.sessions.store import SessionStore
 from moe_gateway.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -22,8 +27,12 @@ def launch(settings: Settings, worker_command: Sequence[str]) -> None:
     with bind(settings.server) as listener:
         path = find_model(settings.model.path) if settings.model.path else starter_model()
         model = load_model(path, settings)
+        store = SessionStore(folders.cache_dir() / "sessions", model.text_key())
+        sessions = Sessions(
+            store if settings.cache.prompts_disk != 0 else None, settings.model.context
+        )
         supervisor = Supervisor(worker_command, settings.for_engine(str(path), settled_footprint()))
-        service = Service(settings, model, supervisor)
+        service = Service(settings, model, supervisor, sessions)
         url = base_url(*listener.getsockname()[:2])
 
         def announce(ready: Ready) -> None:
@@ -33,4 +42,7 @@ def launch(settings: Settings, worker_command: Sequence[str]) -> None:
             if not settings.model.path:
                 print(starter_advice(url, bool(settings.server.api_key)), flush=True)
 
-        asyncio.run(serve(service, build_app(service), listener, announce))
+        with control_listener(listener.getsockname()[1]) as control:
+            apps = {listener: build_app(service)}
+            apps |= {control: build_control_app(service)} if control else {}
+            asyncio.run(serve(service, apps, announce))

@@ -1,7 +1,7 @@
 """Turns a checked request into the engine's `Generate`, and the parser for its reply."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -12,8 +12,11 @@ from moe_gateway.config.settings import Settings
 from moe_gateway.conversation import Conversation
 from moe_gateway.prompts.history import refuse_new_media
 from moe_gateway.prompts.renderer import Prompt
+from moe_gateway.prompts.snapshots import chat_snapshots, raw_snapshots
 from moe_gateway.replies import Demands, ReplyParser, Tool, guide
 from moe_gateway.served_model import ServedModel
+from moe_gateway.sessions.outline import Outline
+from moe_gateway.sessions.turns import Recall, Turn, restore_turns
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,18 @@ class Controls:
 @dataclass(frozen=True)
 class Plan:
     request: Generate
+    outline: Outline
     parser: ReplyParser | None = None  # None leaves the reply as raw text
+    restored: list[Turn] = field(default_factory=list)  # the prompt has these as they were sampled
+    turn_start: int | None = None  # in the prompt; None if the reply cannot come back as sampled
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    prompt: Prompt
+    budget: int | None  # for reasoning
+    outline: Outline
+    restored: list[Turn]
 
 
 @dataclass(frozen=True)
@@ -56,13 +70,20 @@ class Planner:
     model: ServedModel
     settings: Settings
     context: int
+    scope: str = ""
+    recall: Recall = lambda *_: None
 
     def chat(self, conversation: Conversation, controls: Controls) -> Plan:
         refuse_new_media(conversation.messages)
         renderer = self.model.renderer
-        prompt, budget = self._render(conversation)
+        rendered = self._render(conversation)
+        prompt, budget = rendered.prompt, rendered.budget
         self._refuse_enormous(prompt.text)
-        request = self._request(renderer.encode(prompt.text), controls)
+        tokens = renderer.encode(prompt.text)
+        if rendered.restored and len(tokens) >= self.context:  # with reasoning that it had dropped
+            return replace(self, recall=lambda *_: None).chat(conversation, controls)
+        request = self._request(tokens, controls)
+        starts, preamble = renderer.turn_starts(tokens)
         tools = [Tool(tool.name, tool.parameters, tool.strict) for tool in conversation.tools]
         demands = Demands(
             tools=tools,
@@ -83,12 +104,14 @@ class Planner:
             request,
             grammar=guidance.grammar,
             reasoning=guidance.reasoning,
-            snapshots=renderer.snapshots(request.prompt),
+            snapshots=chat_snapshots(starts, preamble, len(tokens)),
+            preamble=preamble,
         )
-        return Plan(request, parser)
+        turn_start = starts[-1] if starts and not conversation.prefill else None
+        return Plan(request, rendered.outline, parser, rendered.restored, turn_start)
 
     def count(self, conversation: Conversation) -> int:
-        text = self._render(conversation)[0].text
+        text = self._render(conversation).prompt.text
         return self._estimate_enormous(text) or len(self.model.renderer.encode(text))
 
     def completion(self, prompt: list[str | int], controls: Controls) -> Plan:
@@ -105,15 +128,17 @@ class Planner:
         if bos is not None and prompt and isinstance(prompt[0], str) and tokens[:1] != [bos]:
             tokens.insert(0, bos)
         self.check_tokens(tokens, "prompt")
-        return Plan(self._request(tokens, controls))
+        request = self._request(tokens, controls)
+        request = msgspec.structs.replace(request, snapshots=raw_snapshots(len(tokens)))
+        return Plan(request, Outline.of_tokens(tokens))
 
     def check_tokens(self, tokens: list[int], where: str) -> None:
         size = len(self.model.tokenizer.vocabulary)
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise UserError(f"{where} has a token id outside this model's range, 0 to {size - 1}")
 
-    def _render(self, conversation: Conversation) -> tuple[Prompt, int | None]:
-        """Also returns the reasoning budget. The request's wishes come before the settings."""
+    def _render(self, conversation: Conversation) -> _Rendered:
+        """The request's wishes come before the settings."""
         defaults, asked = self.settings.reasoning, conversation.thinking
         variables = {"preserve_thinking": defaults.preserve}
         variables |= self.settings.model.chat_template_kwargs
@@ -125,10 +150,15 @@ class Planner:
         budget = defaults.budget if asked.budget is None else asked.budget
         if budget == 0 or conversation.prefill:
             variables["enable_thinking"] = False
+        outline, preserve = Outline.of(conversation, variables), variables["preserve_thinking"]
+        conversation, restored = restore_turns(
+            conversation, outline, self.scope, self.recall, bool(preserve)
+        )
         prompt = self.model.renderer.render(conversation, variables)
+        limit = budget if 0 < budget < self.context else None
         if variables.get("enable_thinking") is False:
-            return prompt, 0 if prompt.in_reasoning else None  # the template may have no switch
-        return prompt, budget if 0 < budget < self.context else None
+            limit = 0 if prompt.in_reasoning else None  # the template may have no switch
+        return _Rendered(prompt, limit, outline, restored)
 
     def _refuse_enormous(self, text: str) -> None:
         if tokens := self._estimate_enormous(text):

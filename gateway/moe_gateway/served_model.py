@@ -1,5 +1,6 @@
 """What the gateway knows of the model: its name, tokenizer, template and sampling defaults."""
 
+import hashlib
 import logging
 import math
 import os
@@ -41,6 +42,13 @@ class ServedModel:
     tokenizer: Tokenizer
     renderer: Renderer
     sampling: Sampling
+
+    def text_key(self) -> bytes:
+        """Stands for what turns text into tokens."""
+        vocabulary = self.tokenizer.vocabulary
+        pieces = [vocabulary.piece(token) for token in range(0, len(vocabulary), 97)]
+        parts = (len(vocabulary), pieces, vocabulary.special, self.renderer.template.source)
+        return hashlib.sha256(ascii(parts).encode()).digest()
 
 
 def find_model(name: str) -> Path:

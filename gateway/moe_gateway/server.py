@@ -6,9 +6,10 @@ import errno
 import ipaddress
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from moe_engine.errors import UserError
 from moe_engine.protocol import Ready
@@ -57,15 +58,7 @@ def bind(server: ServerSection) -> socket.socket:
     return listener
 
 
-async def serve(
-    service: Service,
-    app: Callable[..., object],
-    listener: socket.socket,
-    on_ready: Callable[[Ready], None],
-) -> None:
-    """Returns after SIGINT or SIGTERM. Raises UserError if the model cannot be loaded."""
-    with _address_errors(service.settings.server):
-        listener.listen()
+def _server(app: ASGIApp) -> _Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -79,13 +72,24 @@ async def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
-    server = _Server(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    return _Server(config)
+
+
+async def serve(
+    service: Service, apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[Ready], None]
+) -> None:
+    """Returns after SIGINT or SIGTERM. Raises UserError if the model cannot be loaded."""
+    with _address_errors(service.settings.server):
+        for listener in apps:
+            listener.listen()
+    servers = {listener: _server(app) for listener, app in apps.items()}
+    serving = asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
     supervising = asyncio.create_task(service.supervisor.run(on_ready))
 
     def stop() -> None:
         service.supervisor.fail_jobs("the server is shutting down")
-        server.should_exit = True
+        for server in servers.values():
+            server.should_exit = True
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)

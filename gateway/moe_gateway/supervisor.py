@@ -29,11 +29,14 @@ class Job:
     request: protocol.Generate
     events: asyncio.Queue[JobEvent] = field(default_factory=asyncio.Queue)
     finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    stage: Literal["queued", "reading", "decoding"] = "queued"
 
     def deliver(self, event: JobEvent) -> None:
         self.events.put_nowait(event)
         if isinstance(event, protocol.Finished):
             self.finished.set_result(None)
+        else:
+            self.stage = "decoding" if isinstance(event, protocol.Token) else "reading"
 
 
 class Supervisor:
@@ -51,6 +54,7 @@ class Supervisor:
         self._ids = itertools.count(1)
         self._stats: protocol.Stats | None = None
         self._stats_arrived = asyncio.Event()
+        self._questions: dict[int, asyncio.Future[protocol.Holdings | None]] = {}
 
     @property
     def worker_pid(self) -> int | None:
@@ -69,8 +73,8 @@ class Supervisor:
         if self.jobs.pop(job.request.id, None) and self._worker:
             self._worker.send(protocol.Cancel(id=job.request.id))
 
-    def fail_jobs(self, why: str) -> None:
-        for job in list(self.jobs.values()):
+    def fail_jobs(self, why: str, jobs: Sequence[Job] | None = None) -> None:
+        for job in list(self.jobs.values()) if jobs is None else jobs:
             job.deliver(protocol.Finished(id=job.request.id, reason="error", detail=why))
             self.release(job)
 
@@ -82,6 +86,28 @@ class Supervisor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stats_arrived.wait(), STATS_SECONDS)
         return self._stats
+
+    async def holdings(self) -> dict[str, protocol.Holding]:
+        """Empty while the worker is away or too busy to answer."""
+        answer = await self._ask(protocol.GetHoldings(id=next(self._ids)), STATS_SECONDS)
+        return answer.sessions if answer else {}
+
+    async def drop(self, session: str | None) -> bool:
+        """True once its checkpoints are erased."""
+        return bool(await self._ask(protocol.Drop(id=next(self._ids), session=session), None))
+
+    async def _ask(
+        self, question: protocol.GetHoldings | protocol.Drop, seconds: float | None
+    ) -> protocol.Holdings | None:
+        if not self._worker:
+            return None
+        self._worker.send(question)
+        answer = self._questions[question.id] = asyncio.Future()
+        try:
+            await asyncio.wait([answer], timeout=seconds)
+            return answer.result() if answer.done() else None
+        finally:
+            self._questions.pop(question.id, None)
 
     async def run(self, on_first_ready: Callable[[protocol.Ready], None]) -> None:
         """Runs until cancelled. Raises UserError if the first worker never gets ready."""
@@ -115,10 +141,12 @@ class Supervisor:
         except msgspec.DecodeError as error:
             why = f"the engine sent a message that cannot be read ({error})"
         finally:
-            self._worker, self._stats = None, None
+            served, self._worker, self._stats = bool(self._worker and not why), None, None
             self.state = "restarting" if self.ready else "loading"
             self.fail_jobs(why or "the engine stopped unexpectedly and is restarting; try again")
-            ending = await worker.stop()
+            while self._questions:
+                self._questions.popitem()[1].set_result(None)
+            ending = await worker.stop(saving=served)
         return why or ending
 
     def _handle(self, worker: WorkerProcess, event: protocol.Event) -> None:
@@ -131,6 +159,9 @@ class Supervisor:
             case protocol.Stats():
                 self._stats = event
                 self._stats_arrived.set()
+            case protocol.Holdings():
+                if answer := self._questions.pop(event.id, None):
+                    answer.set_result(event)
             case protocol.Loading():
                 if event.stage != self.loading.stage:
                     log.info("loading: %s", event.stage)

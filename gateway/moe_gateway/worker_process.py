@@ -11,6 +11,7 @@ from moe_engine import protocol
 
 ENGINE_COMMAND = (sys.executable, "-P", "-m", "moe_engine.worker")
 EXIT_SECONDS = 5.0
+SAVE_SECONDS = 15.0  # more than the worker allows itself for its checkpoints
 
 
 class WorkerProcess:
@@ -52,11 +53,11 @@ class WorkerProcess:
                 for event in decoder.feed(data):
                     yield event
 
-    async def stop(self) -> str:
+    async def stop(self, saving: bool) -> str:
         """Ends the process if need be, and says how it ended."""
         self._writer.transport.abort()
         try:
-            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
+            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS + saving * SAVE_SECONDS)
         except TimeoutError:
             self._process.kill()
         status = await self._process.wait()

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moe_engine import protocol
 from moe_engine.checkpoints.setup import build_cache
+from moe_engine.memory.arena import Arena
+from moe_engine.memory.host import HostMemory
 from moe_engine.protocol import EngineSettings, Generate, Owner, Sampling
 from moe_engine.scheduler import Scheduler
 from moe_engine.steering import SteeringFactory
@@ -108,7 +110,7 @@ class Rig:
         return self.events.pop().sessions
 
     def audit(self, folder=None):
-        """Counts everything afresh from the tree, the arenas and the disk. Nothing may be running."""
+        """Counts afresh from the tree, the arenas and the disk. Nothing may be running."""
         tree, residents, archive = self.cache.tree, self.cache.residents, self.cache.archive
         if archive:
             archive.finish()
@@ -140,11 +142,13 @@ def files_in(folder, pattern="*"):
 
 
 @contextlib.contextmanager
-def rig(path, folder=None, backend="cpu", room=None, crash=False, **settings):
+def rig(path, folder=None, backend="cpu", room=None, crash=False, two_tiers=False, **settings):
     """`room` is what sequences, prompt scratch and the cache may take on the device. With `crash`,
     nothing more is saved at the end."""
     settings = {"threads": 1, "checkpoint_dir": folder and str(folder)} | settings
     with running(path, backend, **settings) as engine:
+        if two_tiers:
+            engine = replace(engine, vram=engine.ram, ram=Arena(HostMemory(), 1 << 30))
         build = Rig(engine, EngineSettings(model_path=str(path), **settings), room)
         try:
             yield build

@@ -52,10 +52,10 @@ def frames(lines):
 
 
 class Gateway:
-    def __init__(self, folder, *flags, script=None, environment=None, scripted=True):
+    def __init__(self, folder, *flags, script=None, environment=None, scripted=True, launcher=None):
         self.folder = Path(folder)
         self.script(**script or {})
-        launcher = [Path(__file__).with_name("scripted_gateway.py"), folder]
+        launcher = [launcher or Path(__file__).with_name("scripted_gateway.py"), folder]
         launcher = launcher if scripted else ["-m", "moe_gateway"]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(

@@ -68,6 +68,7 @@ def test_every_engine_setting_can_be_reached():
         *("limits.ram=6G", "limits.vram=4G", "cache.experts_ram=2G", "cache.experts_vram=0"),
         *("model.context=512", "model.kv_type=F16", "engine.device=cpu", "engine.threads=3"),
         *("engine.upload_share=0.25", "engine.bus_limit=3GB/s"),
+        *("cache.prompts_ram=1G", "cache.prompts_disk=0"),
     )
     engine, defaults = settings.for_engine("m", 7), EngineSettings(model_path="")
     assert all(getattr(engine, f) != getattr(defaults, f) for f in engine.__struct_fields__)

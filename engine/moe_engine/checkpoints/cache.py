@@ -20,7 +20,7 @@ from moe_engine.ops.tensors import PAGE_TOKENS
 from moe_engine.protocol import Owner
 from moe_engine.sequences import Sequence, Sequences, pages_for
 
-IDLE_VRAM_SHARE = 8  # while a request runs, other conversations keep 1/8 of the experts' VRAM
+IDLE_VRAM_SHARE = 16  # once a request starts, other conversations keep 1/16 of the experts' VRAM
 
 
 @dataclass(eq=False)

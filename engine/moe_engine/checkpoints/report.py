@@ -40,6 +40,7 @@ def _holding(checkpoints: list[Checkpoint]) -> Holding:
         tier=next(name for name in ("disk", "ram", "vram") if name in tiers),
         saved_tokens=next((node.length for node in newest.lineage() if node.saved), 0),
         checkpoints=len(checkpoints),
-        memory_bytes=sum(blob.nbytes for blob in blobs if blob.tier),
+        vram_bytes=sum(blob.nbytes for blob in blobs if blob.tier and blob.tier.name == "vram"),
+        ram_bytes=sum(blob.nbytes for blob in blobs if blob.tier and blob.tier.name == "ram"),
         disk_bytes=sum(blob.nbytes for blob in blobs if blob.checksums),
     )

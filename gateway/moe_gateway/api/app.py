@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -26,6 +27,7 @@ from moe_gateway.api.responses.request import ResponsesRequest
 from moe_gateway.footprint import release_free_memory
 from moe_gateway.planning import Planner
 from moe_gateway.service import Service
+from moe_gateway.sessions.caller import caller_of
 
 # Parsing and rendering stay off the event loop, where they would stall other streams. Two threads
 # let a small request pass a large one.
@@ -67,23 +69,29 @@ class _Routes:
         self._started = int(time.time())
 
     def post(self, path: str, kind: type[T], handle: Callable[[Planner, T], Reply | Json]) -> Route:
-        def work(planner: Planner, body: bytearray) -> Reply | Response:
+        def work(planner: Planner, body: bytearray, headers: Headers) -> Exchange | Response:
             large = len(body) > LARGE_BODY_BYTES
             try:
-                result = handle(planner, decode_body(body, kind))
+                fields = decode_body(body, kind)
+                names = (getattr(fields, name, None) for name in ("prompt_cache_key", "metadata"))
+                caller = caller_of(planner.scope, headers, *names)
+                result = handle(planner, fields)
+                del fields
             finally:
                 if large:
                     release_free_memory()
-            return result if isinstance(result, Reply) else json_response(result)
+            if isinstance(result, Reply):
+                return Exchange(self._service, result, caller)
+            return json_response(result)
 
         async def endpoint(request: Request) -> Any:
-            planner = self._planner()
+            planner = self._planner(request.scope["cache_scope"])
             limit = self._service.settings.server.max_body
             large = LARGE_BODY_BYTES < int(request.headers.get("content-length", limit)) <= limit
             async with self._large_body if large else contextlib.nullcontext():
                 body = await read_body(request, limit)
-                result = await asyncio.wrap_future(self._threads.submit(work, planner, body))
-            return Exchange(self._service, result) if isinstance(result, Reply) else result
+                planning = self._threads.submit(work, planner, body, request.headers)
+                return await asyncio.wrap_future(planning)
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -120,11 +128,12 @@ class _Routes:
             "max_model_len": context,
         }
 
-    def _planner(self) -> Planner:
+    def _planner(self, scope: str = "") -> Planner:
         service = self._service
         if service.supervisor.ready is None:
             raise self._unavailable()
-        return Planner(service.model, service.settings, service.supervisor.ready.context)
+        context = service.supervisor.ready.context
+        return Planner(service.model, service.settings, context, scope, service.sessions.recall)
 
     def _unavailable(self) -> ApiError:
         loading = self._service.supervisor.loading

@@ -16,6 +16,8 @@ from moe_gateway.generation import Done, Event, Failed, Generation
 from moe_gateway.planning import Plan
 from moe_gateway.replies import CallEnd
 from moe_gateway.service import Service
+from moe_gateway.sessions.caller import Caller
+from moe_gateway.sessions.visit import Visit
 from moe_gateway.supervisor import Job, JobEvent
 
 log = logging.getLogger(__name__)
@@ -80,13 +82,16 @@ class Reply:
 class Exchange:
     """An ASGI response."""
 
-    def __init__(self, service: Service, reply: Reply) -> None:
+    def __init__(self, service: Service, reply: Reply, caller: Caller) -> None:
+        self._service, self._caller = service, caller
         self._supervisor, self._reply, self._writer = service.supervisor, reply, reply.writer
         self._generation = Generation(reply.plan, service.model.tokenizer.vocabulary)
         self._outcome: Done | Failed | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._supervisor.submit(self._reply.plan.request)
+        end_tokens = self._service.model.tokenizer.vocabulary.end_tokens
+        self._visit = Visit(self._service.sessions, self._caller, self._reply.plan, end_tokens)
+        job = self._supervisor.submit(self._visit.request)
         delivery = asyncio.ensure_future(
             self._stream(job, send)
             if self._reply.stream
@@ -101,6 +106,7 @@ class Exchange:
             delivery.cancel()
             departure.cancel()
             self._supervisor.release(job)
+            self._visit.close()
             log.info("%s: %s", scope["path"], _summary(self._outcome))
 
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
@@ -135,7 +141,9 @@ class Exchange:
         await send({"type": "http.response.body", "body": data + self._writer.trailer})
 
     def _frames(self, job_event: JobEvent) -> Iterator[Json]:
+        self._visit.note(job_event)
         for event in self._generation.feed(job_event):
+            self._visit.hear(event)
             if isinstance(event, Done | Failed):
                 self._outcome = event
             elif isinstance(event, CallEnd) and event.problem:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moe_gateway.api.errors import ApiError
 from moe_gateway.config.settings import ServerSection
+from moe_gateway.sessions.caller import scope_of
 
 _OPEN_PATHS = ("/health",)
 
@@ -70,7 +71,9 @@ class _Admission:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, counted = self._app, scope["method"] == "POST"
-        if self._digests and scope["path"] not in _OPEN_PATHS and not self._has_key(scope):
+        key = self._key(scope)
+        scope["cache_scope"] = scope_of(key or "")
+        if key is None and scope["path"] not in _OPEN_PATHS:
             why = "the API key is missing or wrong; send it as a Bearer token or in x-api-key"
             app, counted = ApiError(401, why, "invalid_api_key").response(scope["path"]), False
         elif counted and self._in_flight >= self._limit:
@@ -82,13 +85,18 @@ class _Admission:
         finally:
             self._in_flight -= counted
 
-    def _has_key(self, scope: Scope) -> bool:
-        """Compares digests, so that the time taken shows neither a key's length nor its start."""
+    def _key(self, scope: Scope) -> str | None:
+        """The key that admits the request, which is any where none is set. It compares digests,
+        so that the time taken shows neither a key's length nor its start."""
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
-        return sum(hmac.compare_digest(a, b) for a in digests for b in self._digests) > 0
+        keys = [key.strip() for key in offered]
+        if not self._digests:
+            return keys[0] or keys[1]
+        digests = {hashlib.sha256(key.encode("latin-1")).digest(): key for key in keys}
+        valid = [digests[a] for a in digests for b in self._digests if hmac.compare_digest(a, b)]
+        return valid[0] if valid else None
 
 
 def _host_name(host: str) -> str:

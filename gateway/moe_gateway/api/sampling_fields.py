@@ -40,6 +40,8 @@ class SamplingFields(Fields, kw_only=True):
     seed: int | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool = False
+    prompt_cache_key: Any = None  # these two may name the session
+    metadata: Any = None
 
     def controls(
         self,

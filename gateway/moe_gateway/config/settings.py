@@ -97,10 +97,13 @@ class LimitsSection(Section):
 class CacheSection(Section):
     experts_ram: Annotated[Size | None, Auto] = None
     experts_vram: Annotated[Size | None, Auto] = None
+    prompts_ram: Annotated[Size | None, Auto] = None
+    prompts_disk: Annotated[Size | None, Auto] = None
 
 
 class EngineSection(Section):
     device: Annotated[Device, Word] = "auto"
+    sandbox: bool = True
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
@@ -133,12 +136,16 @@ class Settings(Section):
         return EngineSettings(
             model_path=model_path,
             cache_dir=str(folders.cache_dir()),
+            checkpoint_dir=str(folders.cache_dir() / "checkpoints"),
             device=self.engine.device,
+            sandbox=self.engine.sandbox,
             ram_limit=self.limits.ram,
             vram_limit=self.limits.vram,
             gateway_ram=gateway_ram,
             experts_ram=self.cache.experts_ram,
             experts_vram=self.cache.experts_vram,
+            prompts_ram=self.cache.prompts_ram,
+            prompts_disk=self.cache.prompts_disk,
             context=self.model.context,
             kv_type=self.model.kv_type,
             threads=self.engine.threads,

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, connect, parse
+from moe_gateway.ctl import bench, connect, parse, sessions
 
 __all__ = ["main"]
 
@@ -26,6 +26,7 @@ def _root() -> None:
 app.command()(bench.bench)
 app.command()(connect.connect)
 app.command()(parse.parse)
+app.command()(sessions.sessions)
 
 
 def main() -> None:

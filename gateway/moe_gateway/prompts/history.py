@@ -58,6 +58,10 @@ def _fit(message: Message, can: Abilities) -> Message:
         return Message("user", f"<system-reminder>\n{message.text.strip()}\n</system-reminder>")
     if message.role == "tool" and not can.tool_results:
         return Message("user", f"Tool result:\n{message.text}")
+    return split_inline_reasoning(message)
+
+
+def split_inline_reasoning(message: Message) -> Message:
     if message.role == "assistant" and not message.reasoning:
         inline = _INLINE_REASONING.match(message.text)
         if inline:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moe_engine.tokenizer import Tokenizer
 from moe_gateway.conversation import Conversation, Message
+from moe_gateway.prompts import sampled_turns
 from moe_gateway.prompts.abilities import Json, probe
 from moe_gateway.prompts.history import fit_history, join_user_turns
 from moe_gateway.prompts.marks import MARK, Marks
@@ -31,16 +32,16 @@ class Renderer:
             for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
         }
         self._abilities = probe(lambda messages, tools: self._render(messages, tools, {}))
-        self._turn_start = self._find_turn_start()
+        self._user_opening = self._find_user_opening()
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> Prompt:
         listed = [tool for tool in conversation.tools if not tool.deferred]
         tools = [tool.definition() for tool in listed]
         messages = fit_history(conversation.messages, listed, self._abilities)
         try:
-            text = self._render(self._as_json(messages), tools, variables)
+            text = self._render_turns(messages, tools, variables)
         except TemplateRefusal:
-            text = self._render(self._as_json(join_user_turns(messages)), tools, variables)
+            text = self._render_turns(join_user_turns(messages), tools, variables)
         in_reasoning = starts_in_reasoning(text[-64:].replace(MARK, ""))
         if not conversation.prefill:
             return Prompt(text, in_reasoning)
@@ -48,29 +49,57 @@ class Renderer:
         return Prompt(text + closer + conversation.prefill, in_reasoning=False)
 
     def encode(self, text: str) -> list[int]:
-        tokens = self._marks.encode(text)
+        tokens = sampled_turns.encode(text, self._marks.encode)
         bos = self._vocabulary.bos
         if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
         return tokens
 
-    def snapshots(self, tokens: list[int]) -> list[int]:
-        """Where later prompts tend to branch off: after the first turn, and before the reply."""
-        starts = [at for at, token in enumerate(tokens) if token == self._turn_start]
-        return sorted({starts[1], starts[-1]}) if len(starts) > 1 else []
+    def turn_starts(self, tokens: list[int]) -> tuple[list[int], int]:
+        """Where each turn starts, and where the first one from the user does."""
+        opening = self._user_opening
+        starts = [at for at, token in enumerate(tokens) if token == opening[0]] if opening else []
+        return starts, next((at for at in starts if tokens[at : at + 2] == opening), 0)
+
+    def _render_turns(
+        self, messages: list[Message], tools: list[Json], variables: Mapping[str, Any]
+    ) -> str:
+        if self._user_opening and any(message.sampled for message in messages):
+            flagged = [
+                replace(message, text=sampled_turns.flag(at) + message.text)
+                if message.sampled
+                else message
+                for at, message in enumerate(messages)
+            ]
+            special = self._vocabulary.special
+            spliced = sampled_turns.splice(
+                self._render(self._as_json(flagged), tools, variables),
+                [message.sampled for message in messages],
+                next(text for text, token in special.items() if token == self._user_opening[0]),
+                [text for text, token in special.items() if token in self._vocabulary.end_tokens],
+            )
+            if spliced is not None:
+                return spliced
+        return self._render(self._as_json(messages), tools, variables)
 
     def _render(self, messages: list[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
         ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         return self.template.render({**variables, **self._token_variables, **ours})
 
-    def _find_turn_start(self) -> int | None:
-        """The first special token of a plain conversation, BOS aside."""
+    def _find_user_opening(self) -> list[int]:
+        """The first two tokens of a user's turn. Every turn begins with the first of them, which
+        is the first special token of a plain conversation, BOS aside."""
         try:
             text = self._render([{"role": "user", "content": "Hello."}], [], {})
         except TemplateRefusal:
-            return None
+            return []
+        tokens = self._marks.encode(text.rpartition("Hello.")[0])
         special = set(self._vocabulary.special.values()) - {self._vocabulary.bos}
-        return next((token for token in self._marks.encode(text) if token in special), None)
+        start = next((token for token in tokens if token in special), None)
+        if start is None:
+            return []
+        at = len(tokens) - 1 - tokens[::-1].index(start)
+        return tokens[at : at + 2]
 
     def _as_json(self, messages: list[Message]) -> list[Json]:
         return [self._message_json(message) for message in messages]

@@ -1,0 +1,36 @@
+"""The gateway's end of the control socket."""
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+from collections.abc import Iterator
+
+from moe_engine.checkpoints.envelope import make_private_folder
+from moe_gateway.config import folders
+from moe_gateway.control.address import is_live, short_name, socket_path
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def control_listener(port: int) -> Iterator[socket.socket | None]:
+    """None where there can be none: the gateway serves without it."""
+    path = socket_path(folders.runtime_dir(), port)
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as stack:
+        try:
+            make_private_folder(path.parent)
+            if is_live(path):
+                raise OSError(errno.EADDRINUSE, "another gateway has it")
+            with short_name(path) as name:
+                path.unlink(missing_ok=True)
+                listener.bind(name)
+                stack.callback(path.unlink, missing_ok=True)
+                os.chmod(name, 0o600)  # before `listen`, so nobody else ever connects
+            listener.listen()
+            usable = True
+        except OSError as error:
+            log.warning("moe-ctl cannot reach this gateway at %s: %s", path, error.strerror)
+            usable = False
+        yield listener if usable else None

@@ -1,0 +1,1 @@
+"""Who is talking, what we told them, and why their cache missed."""

@@ -1,0 +1,104 @@
+"""Enough of a request to recognise the next one, and to say in words how that one differs."""
+
+import hashlib
+import itertools
+import json
+import os
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from moe_gateway.conversation import Conversation, Message
+from moe_gateway.prompts.history import split_inline_reasoning
+
+BLOCK_TOKENS = 64  # the "messages" of a raw prompt
+_KINDS = {"tool": "a tool result", "system": "a system message", "user": "the user's"}
+
+
+def digest(value: Any) -> bytes:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+
+
+def message_digest(message: Message) -> bytes:
+    """Blind to what clients do to a reply without meaning to change it: white space around it,
+    the order and spelling of arguments, call ids. Reasoning is compared separately."""
+    message = split_inline_reasoning(message)
+    calls = [(call.name, _plain_numbers(call.arguments)) for call in message.calls]
+    return digest([message.role, message.text.strip(), calls])
+
+
+def _plain_numbers(value: Any) -> Any:
+    """JavaScript writes 1.0 as 1."""
+    return json.loads(json.dumps(value), parse_float=_whole_if_possible)
+
+
+def _whole_if_possible(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+class Outline(msgspec.Struct, frozen=True):
+    system: str = ""
+    tools: list[tuple[str, bytes]] = []  # names and digests
+    variables: bytes = b""  # of the template
+    messages: list[tuple[str, bytes]] = []  # roles and digests, after the system prompt
+
+    @classmethod
+    def of(cls, conversation: Conversation, variables: Mapping[str, Any]) -> "Outline":
+        messages = conversation.messages
+        leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+        return cls(
+            "\n\n".join(message.text for message in leading if message.text.strip()),
+            [(t.name, digest(t.definition())) for t in conversation.tools if not t.deferred],
+            digest(variables),
+            [(message.role, message_digest(message)) for message in messages[len(leading) :]],
+        )
+
+    @classmethod
+    def of_tokens(cls, tokens: list[int]) -> "Outline":
+        data, size = array("i", tokens).tobytes(), 4 * BLOCK_TOKENS
+        blocks = (data[end - size : end] for end in range(size, len(data) + 1, size))
+        return cls(messages=[("", hashlib.blake2b(b, digest_size=12).digest()) for b in blocks])
+
+    def likeness(self, later: "Outline") -> int:
+        """Above 0 if `later` looks like the same conversation: it repeats or extends this one,
+        or has most of its messages in their places, one of our replies among them."""
+        same = [a for a, b in zip(self.messages, later.messages, strict=False) if a == b]
+        answered = self.messages[-1:] != [] and self.messages[-1][0] == "assistant"
+        asked = self.messages[: -1 if answered else None]
+        repeats = later.system == self.system and later.messages[: len(asked)] == asked
+        continues = any(role in ("assistant", "") for role, _ in same)
+        return len(same) if repeats or (continues and 2 * len(same) >= len(self.messages)) else 0
+
+    def change(self, later: "Outline") -> str | None:
+        """What `later` changed, other than by adding to the end."""
+        if later.tools != self.tools:
+            return _tool_change(dict(self.tools), dict(later.tools))
+        if later.system != self.system:
+            same = len(os.path.commonprefix([self.system, later.system]))  # noqa: RUF071
+            return f"system prompt changed at character {same + 1:,}"
+        shorter = len(later.messages) < len(self.messages) - 1  # a retry lacks only our reply
+        for index, (old, new) in enumerate(zip(self.messages, later.messages, strict=False)):
+            if old != new:
+                return self._message_change(index, shorter)
+        if shorter:
+            return "history was cut back"
+        return "template settings changed" if later.variables != self.variables else None
+
+    def _message_change(self, index: int, shorter: bool) -> str:
+        role = self.messages[index][0]
+        if not role:
+            return f"prompt changed after token {index * BLOCK_TOKENS:,}"
+        if shorter and index < len(self.messages) // 2:
+            return f"history was compacted or rewritten from message {index + 1:,}"
+        return f"message {index + 1:,} ({_KINDS.get(role, 'a reply')}) changed"
+
+
+def _tool_change(old: dict[str, bytes], new: dict[str, bytes]) -> str:
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            what = "was added" if name not in old else "changed" if name in new else "was removed"
+            return f"tool {name[:60]!r} {what}"
+    return "tools were reordered"

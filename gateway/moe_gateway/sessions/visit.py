@@ -1,0 +1,129 @@
+"""One request, as its session sees it."""
+
+import time
+
+import msgspec
+
+from moe_engine import protocol
+from moe_gateway.conversation import Call, Message
+from moe_gateway.generation import CallBroken, Done, Event
+from moe_gateway.json_input import parse_json
+from moe_gateway.planning import Plan
+from moe_gateway.replies import CallEnd, Content, Reasoning
+from moe_gateway.sessions.caller import Caller
+from moe_gateway.sessions.outline import message_digest
+from moe_gateway.sessions.registry import Sessions
+from moe_gateway.sessions.session import Miss, Usage, checksum
+from moe_gateway.sessions.turns import Turn
+
+FEW_TOKENS = 32  # reading so few again is no miss
+
+
+class Visit:
+    def __init__(
+        self, sessions: Sessions, caller: Caller, plan: Plan, end_tokens: frozenset[int]
+    ) -> None:
+        self._sessions, self._plan, self._end_tokens = sessions, plan, end_tokens
+        self.session = session = sessions.identify(caller, plan.outline)
+        # Agents ask for titles and summaries under their own id, but without their tools.
+        self._side = bool(caller.name and session.outline.tools and not plan.outline.tools)
+        owner = protocol.Owner(
+            scope=caller.scope,
+            session=session.id,
+            parent=session.id if self._side else session.parent,
+            side=self._side,
+        )
+        self.request = msgspec.structs.replace(plan.request, owner=owner)
+        self._usage = Usage(prompt_tokens=len(plan.request.prompt))
+        self._arrived_at, self._started, self._read = time.monotonic(), False, 0
+        self._tokens: list[int] = []
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._calls: list[Call] = []
+        self._faithful = True  # the client gets all that the tokens say
+        self._done: Done | None = None
+        self._closed = False
+        session.used_at = time.time()
+        if not self._side:
+            self._expected, self._cause = self._expectation()
+            session.outline, session.last_turn = plan.outline, None
+
+    def note(self, event: protocol.Progress | protocol.Token | protocol.Finished) -> None:
+        if isinstance(event, protocol.Token):
+            self._tokens.append(event.token)
+        elif isinstance(event, protocol.Progress):
+            self._read = event.done_tokens
+            if not self._started:
+                self._start(event.cached_tokens)
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Reasoning():
+                self._reasoning.append(event.text)
+            case Content():
+                self._text.append(event.text)
+            case CallEnd():
+                self._calls.append(Call("", event.name, parse_json(event.arguments)))
+            case CallBroken():
+                self._faithful = False
+            case Done():
+                self._done = event
+                self.close()  # before the client hears the end, and asks again
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed, session, usage = True, self.session, self._usage
+        usage.output_tokens = len(self._tokens)
+        if done := self._done:
+            usage.prompt_seconds, usage.decode_seconds = done.prompt_seconds, done.decode_seconds
+        reply = Message("assistant", "".join(self._text), calls=tuple(self._calls))
+        outline = self._plan.outline
+        if done and self._plan.parser:
+            messages = [*outline.messages, ("assistant", message_digest(reply))]
+            outline = msgspec.structs.replace(outline, messages=messages)
+        turn = None
+        if self._can_return(reply):
+            sampled = self._tokens[: -1 if self._tokens[-1] in self._end_tokens else None]
+            tokens = self._plan.request.prompt[self._plan.turn_start :] + sampled
+            turn = Turn.of(session.scope, outline, "".join(self._reasoning), tokens)
+        session.used_at = time.time()
+        session.requests += 1
+        session.side_requests += self._side
+        session.total.add(usage)
+        if not self._side and session.outline is self._plan.outline:
+            session.outline, session.last, session.last_turn = outline, usage, turn
+            session.prompt_checksum = checksum(self._plan.request.prompt)
+            session.read_tokens = self._read + (len(self._tokens) if done else 0)
+        self._sessions.update(session, self._plan.restored + ([turn] if turn else []))
+
+    def _can_return(self, reply: Message) -> bool:
+        """Not a reply whose tokens hold a stop string, half a call or unclosed reasoning."""
+        done, plan = self._done, self._plan
+        if not done or not self._faithful or not self._tokens or plan.turn_start is None:
+            return False
+        cut_off = done.reason == "length" and (bool(plan.outline.tools) or not reply.text)
+        return done.stop_string is None and not cut_off
+
+    def _expectation(self) -> tuple[int, str]:
+        """How many tokens should be cached, and the reason if fewer are."""
+        session, plan, prompt = self.session, self._plan, self._plan.request.prompt
+        titled = session.requests <= 1 and plan.outline.tools and not session.outline.tools
+        if titled or not session.requests:
+            return len(prompt), "first request of this session"
+        answered = len(plan.outline.messages) >= len(session.outline.messages)
+        if change := session.outline.change(plan.outline):
+            cause = change
+        elif checksum(prompt[: session.last.prompt_tokens]) != session.prompt_checksum:
+            cause = "earlier turns were rendered differently" if plan.parser else "prompt changed"
+        elif plan.parser and answered and session.last_turn not in plan.restored:
+            cause = "the last reply came back changed, or had been cut short"
+        else:
+            cause = "its checkpoint had been evicted, or was lost when the engine stopped"
+        return min(session.read_tokens, len(prompt)), cause
+
+    def _start(self, cached_tokens: int) -> None:
+        self._started, self._usage.cached_tokens = True, cached_tokens
+        self._usage.queue_seconds = time.monotonic() - self._arrived_at
+        if not self._side and self._expected - cached_tokens > FEW_TOKENS:
+            self.session.miss = Miss(self._cause, self._expected - cached_tokens, time.time())
