@@ -25,6 +25,7 @@ from moe_engine.loader import load_engine
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.models import build_model
 from moe_engine.protocol import Command, Decoder, Event, Fatal, Load, Loading, Ready, encode
+from moe_engine.sandbox.confinement import confine
 from moe_engine.scheduler import Scheduler
 from moe_engine.steering import SteeringFactory
 from moe_engine.vocabulary import Vocabulary
@@ -59,6 +60,7 @@ class Connection:
 def serve(connection: Connection) -> None:
     load = connection.receive(math.inf)
     assert isinstance(load, Load)
+    confinement = confine(load.settings)
     file = read_gguf(Path(load.settings.model_path))
     model = build_model(file)
     steering = SteeringFactory(Vocabulary.from_gguf(file), model.vocab)
@@ -86,7 +88,13 @@ def serve(connection: Connection) -> None:
             seconds = 0
 
     scheduler = Scheduler(engine, cache, steering, connection.send, poll)
-    connection.send(Ready(device=engine.device, context=engine.context, notes=list(engine.notes)))
+    ready = Ready(
+        device=engine.device,
+        context=engine.context,
+        notes=list(engine.notes),
+        confinement=confinement,
+    )
+    connection.send(ready)
     signal.signal(signal.SIGTERM, lambda *_: connection.hang_up())
     try:
         while True:

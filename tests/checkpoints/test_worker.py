@@ -19,7 +19,8 @@ CONTEXT = 4096
 @pytest.fixture(scope="module")
 def worker(hybrid):
     with Worker(hybrid, context=CONTEXT) as worker:
-        assert worker.greeting == protocol.Ready(device="cpu", context=CONTEXT, notes=[])
+        ready = worker.greeting
+        assert (ready.device, ready.context, ready.notes) == ("cpu", CONTEXT, [])
         yield worker
 
 

@@ -1,0 +1,1 @@
+"""The worker confines itself before it parses anything, with Landlock and seccomp."""

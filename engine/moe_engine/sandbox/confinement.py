@@ -1,0 +1,62 @@
+"""Applies the policy to this process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from moe_engine.checkpoints.envelope import make_private_folder
+from moe_engine.errors import UserError
+from moe_engine.protocol import EngineSettings
+from moe_engine.sandbox import cuda, landlock, libc, policy, seccomp
+
+log = logging.getLogger(__name__)
+
+
+def confine(settings: EngineSettings) -> list[str]:
+    """Names the mechanisms that took effect. Call it before any thread starts."""
+    if not settings.sandbox:
+        return []
+    own = [Path(name) for name in (settings.cache_dir, settings.checkpoint_dir) if name]
+    for folder in own:
+        with contextlib.suppress(OSError):  # whatever uses the folder reports this
+            make_private_folder(folder)
+    if settings.cache_dir:  # the driver's default is ~/.nv
+        os.environ["CUDA_CACHE_PATH"] = str(Path(settings.cache_dir, "cuda"))
+    gpu_worked = settings.device != "cpu" and cuda.load_libraries() and cuda.starts_in_a_child()
+    if (others := len(os.listdir("/proc/self/task")) - 1) > 0:
+        log.warning("%d threads that a library has started are outside the sandbox", others)
+
+    with contextlib.suppress(OSError):  # the unit refuses the call, and leaves none to drop
+        libc.drop_capabilities()
+    models = model_files(Path(settings.model_path))
+    mechanisms: dict[str, Callable[[], None]] = {
+        "landlock": lambda: landlock.restrict(list(policy.file_rules(models, own))),
+        "seccomp": lambda: seccomp.restrict(policy.refusals()),
+    }
+    applied = []
+    for name, restrict in mechanisms.items():
+        try:
+            restrict()
+            applied.append(name)
+        except OSError as error:
+            log.warning("the engine runs without %s (%s); see moe-ctl doctor", name, error.strerror)
+
+    if gpu_worked and (result := cuda.start()):
+        raise UserError(
+            f"CUDA starts outside the engine's sandbox but not inside it (error {result}); set "
+            "engine.sandbox = false to use the GPU, or pass --device cpu"
+        )
+    return applied
+
+
+def model_files(path: Path) -> list[Path]:
+    """The file, and the other shards of a name such as model-00001-of-00003.gguf."""
+    stem, _, count = path.stem.rpartition("-of-")
+    if not (count.isdecimal() and len(count) == 5 and stem[-5:].isdecimal()):
+        return [path]
+    names = (f"{stem[:-5]}{n:05}-of-{count}{path.suffix}" for n in range(1, int(count) + 1))
+    return [path, *map(path.with_name, names)]

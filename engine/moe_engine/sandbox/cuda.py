@@ -1,0 +1,47 @@
+"""Gets the GPU's driver ready for a sandbox, and tells whether the sandbox has broken it.
+
+`python -m moe_engine.sandbox.cuda` does the part that needs privileges, for the systemd unit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+
+
+def load_libraries() -> bool:
+    """Looking for them can take other programs, and folders that the sandbox hides."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libnvidia-ml.so.1")
+    with contextlib.suppress(ImportError, RuntimeError):  # `open_gpu` explains these
+        from moe_engine.ops.cuda import compiler, driver
+
+        compiler.version()
+        driver.version()
+    return True
+
+
+def start() -> int:
+    """cuInit's result. After a boot it first runs the setuid nvidia-modprobe, which loads
+    nvidia_uvm and makes the device files."""
+    return int(ctypes.CDLL("libcuda.so.1").cuInit(0))
+
+
+def starts_in_a_child() -> bool:
+    """Not in this process, since the driver's threads would escape the sandbox."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(start() != 0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(OSError):
+        start()

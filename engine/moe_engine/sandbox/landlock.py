@@ -1,0 +1,83 @@
+"""Landlock: the files that a process may still open. It binds this thread and later ones."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Iterable
+from enum import IntFlag, auto
+from pathlib import Path
+
+from moe_engine.sandbox.libc import call, forgo_privileges
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # on every architecture
+_ASK_VERSION = _PATH_BENEATH = 1
+_TCP = 0b11  # bind and connect, from version 4
+_SCOPES = 0b11  # abstract sockets and signals, from version 6
+
+
+class Access(IntFlag):
+    """In the order of the kernel's bits."""
+
+    EXECUTE = auto()
+    WRITE_FILE = auto()
+    READ_FILE = auto()
+    READ_DIR = auto()
+    REMOVE_DIR = auto()
+    REMOVE_FILE = auto()
+    MAKE_CHAR = auto()
+    MAKE_DIR = auto()
+    MAKE_REG = auto()
+    MAKE_SOCK = auto()
+    MAKE_FIFO = auto()
+    MAKE_BLOCK = auto()
+    MAKE_SYM = auto()
+    REFER = auto()
+    TRUNCATE = auto()
+    IOCTL_DEV = auto()
+
+
+READ = Access.READ_FILE | Access.READ_DIR
+EDIT = READ | Access.WRITE_FILE | Access.TRUNCATE
+DEVICE = EDIT | Access.IOCTL_DEV
+OWN = (
+    EDIT | Access.MAKE_DIR | Access.MAKE_REG | Access.REMOVE_DIR | Access.REMOVE_FILE | Access.REFER
+)
+_OF_FILES = DEVICE & ~Access.READ_DIR
+_BITS_BY_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}
+
+
+def version() -> int:
+    """0 where the kernel lacks Landlock, has it switched off, or a filter hides it."""
+    try:
+        return call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION)
+    except OSError:
+        return 0
+
+
+def restrict(rules: Iterable[tuple[Path, Access]]) -> None:
+    """Follows symlinks, and passes over paths that do not exist. Raises OSError."""
+    abi = version()
+    handled = (1 << _BITS_BY_VERSION.get(abi, len(Access))) - 1
+    attributes = struct.pack("QQQ", handled, _TCP * (abi >= 4), _SCOPES * (abi >= 6))
+    ruleset = call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    try:
+        for path, access in rules:
+            _allow(ruleset, path, access, handled)
+        forgo_privileges()
+        call("syscall", _RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: Path, access: Access, handled: int) -> None:
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError:
+        return
+    if not stat.S_ISDIR(os.fstat(fd).st_mode):
+        access &= _OF_FILES
+    call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", access & handled, fd), 0)
+    # A rule belongs to an inode. procfs, FUSE and 9p make a new one once the kernel has forgotten
+    # a name, which it does not do while the descriptor stays open.
