@@ -13,8 +13,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import multiprocessing
+import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,26 +57,34 @@ def our_logits(file: GgufFile, tokens: list[int], args: argparse.Namespace) -> t
     with running(file.path, args.device, file, **settings) as engine:
         runner = engine.runner
         found = feed(runner, runner.sequences.create(), tokens, chunks=(args.prompt,))
-        return found, runner.experts.stats()
+        return found, runner.expert_stats()
+
+
+def llama_logits(model: Path, tokens: list[int], kv_type: str) -> Logits:
+    """Run it in a process of its own, so that its memory does not count against our limits."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from benchmarks.peer.library import logits
+
+    return logits(model, tokens, kv_type)
 
 
 def check(args: argparse.Namespace) -> dict[str, Any]:
-    from benchmarks.peer.library import logits as llama_logits
-
     file = read_gguf(args.model)
     vocab = file.tensors["token_embd.weight"].shape[0]
     tokens = np.random.default_rng(0).integers(vocab, size=args.prompt + args.decode).tolist()
-    expected = llama_logits(args.model, tokens, "f32")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        references = pool.map(partial(llama_logits, args.model, tokens), ("f32", "f16"))
+        ours, stats = our_logits(file, tokens, args)
+        faulty, _ = our_logits(misaddressed(file, args.boundary), tokens, args)
+        expected, rerounded = references
 
     def medians(found: Logits) -> dict[str, float]:
         prompt, decode = np.split(errors(found, expected), [args.prompt])
         return {"prompt": float(np.median(prompt)), "decode": float(np.median(decode))}
 
-    noise = float(np.median(errors(llama_logits(args.model, tokens, "f16"), expected)))
+    noise = float(np.median(errors(rerounded, expected)))
     tolerance = TOLERANCE_IN_NOISES * noise
-    found, stats = our_logits(file, tokens, args)
-    right = medians(found)
-    wrong = medians(our_logits(misaddressed(file, args.boundary), tokens, args)[0])
+    right, wrong = medians(ours), medians(faulty)
     return {
         "passed": max(right.values()) < tolerance < min(wrong.values()),
         "error": right,

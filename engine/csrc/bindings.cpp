@@ -101,6 +101,10 @@ static void bind_cache(nb::module_& m) {
         .def("slot", &ExpertCache::slot)
         .def("slot_count", &ExpertCache::slot_count)
         .def("cached_count", &ExpertCache::cached_count)
+        .def("places", [](const ExpertCache& cache) {
+            std::vector<u8> places = cache.places();
+            return nb::bytes(places.data(), places.size());
+        })
         .def("next_step", &ExpertCache::next_step)
         .def("touch", [](ExpertCache& cache, const std::vector<int>& experts, int steps_ago) {
             for (int expert : experts) cache.touch(expert, steps_ago);
@@ -114,6 +118,7 @@ static void bind_cache(nb::module_& m) {
         .def("consistent", &ExpertCache::consistent);
     nb::class_<Split>(m, "Split")
         .def(nb::init<double>())
+        .def("restart", [](Split& s, double share) { s = Split(share); })
         .def("uploads", &Split::uploads)
         .def("record_bus", [](Split& s, double bytes, double seconds) { s.bus.record(bytes, seconds); })
         .def("record_cpu", [](Split& s, double bytes, double seconds) { s.cpu.record(bytes, seconds); })

@@ -140,7 +140,7 @@ def test_the_split_follows_measured_rates(bus, cpu, uploads):
         split.record_bus(bus * 1e9, 1)
         split.record_cpu(cpu * 1e9, 1)
     assert split.uploads(8) == uploads
-    assert sum(split.uploads(1) for _ in range(300)) not in (0, 300)  # both keep being measured
+    assert sum(split.uploads(1) for _ in range(999)) not in (0, 999)  # both keep being measured
 
 
 def test_a_fixed_share_holds_on_average():

@@ -5,12 +5,12 @@
 
 namespace moe {
 
-// Half a span of int8 numbers, transposed so that a vector lane sums one group.
-// codes[i][lane] holds numbers 4i .. 4i + 3 of the group with lane = g / 2 + 4 * (g % 2).
+// Half a span of int8 numbers, transposed so that a vector lane sums one group. Group g is in half
+// g / 2 % 2, at lane g / 4 + 4 * (g % 2), and codes[i][lane] holds its numbers 4i to 4i + 3.
 struct alignas(32) Packed {
     u32 codes[4][8];
     float scale[8];
-    float sum[8];  // of the codes; for weights, the minimum
+    float sum[8];  // of the codes
 };
 
 MOE_INLINE int packed_count(int width) { return (width + SPAN - 1) / SPAN * 2; }

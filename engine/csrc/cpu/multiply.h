@@ -10,15 +10,14 @@
 namespace moe::MOE_ISA {
 
 static void pack(const float* values, int width, Packed* out) {
-    for (int i = 0; i < packed_count(width); i++) {
-        int left = width - i * 128;
-        if (left >= 128) {
-            pack_half(values + i * 128, out[i]);
-            continue;
+    float padded[SPAN];
+    for (; width > 0; width -= SPAN, values += SPAN, out += 2) {
+        if (width < SPAN) {
+            for (int i = 0; i < SPAN; i++) padded[i] = i < width ? values[i] : 0;
+            values = padded;
         }
-        float padded[128] = {};
-        for (int j = 0; j < left; j++) padded[j] = values[i * 128 + j];
-        pack_half(padded, out[i]);
+        pack_half(values, 0, out[0]);
+        pack_half(values, 1, out[1]);
     }
 }
 

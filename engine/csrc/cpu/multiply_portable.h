@@ -4,7 +4,7 @@
 
 namespace moe::MOE_ISA {
 
-MOE_INLINE int lane_of(int g) { return g % 8 / 2 + 4 * (g % 2); }
+MOE_INLINE int lane_of(int g) { return g % 16 / 4 + 4 * (g % 2); }
 
 template <class F>
 static void multiply_quantised(Matrix m, const Input* inputs, int count, float* out, int stride, Packed*) {
@@ -14,7 +14,7 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
             float totals[16] = {};
             for (int g = 0; g < m.width / GROUP; g++) {
                 Group w = group_of<F>(row, g / 16, g % 16);
-                const Packed& x = inputs[t].packed[g / 8];
+                const Packed& x = inputs[t].packed[g / 16 * 2 + g / 2 % 2];
                 int lane = lane_of(g), dot = 0;
                 for (int i = 0; i < GROUP; i++) dot += code_of<F>(w, i) * ((const i8*)&x.codes[i / 4][lane])[i % 4];
                 totals[g % 16] = accumulate<F>(totals[g % 16], w, dot, x.scale[lane], x.sum[lane]);
@@ -29,9 +29,10 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
     }
 }
 
-// Rounds 128 activations.
-MOE_INLINE void pack_half(const float* x, Packed& out) {
-    for (int g = 0; g < 8; g++, x += GROUP) {
+MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
+    for (int g = 0; g < 16; g++) {
+        if (g / 2 % 2 != half) continue;
+        const float* x = span + g * GROUP;
         float largest = 0;
         for (int i = 0; i < GROUP; i++) largest = fmaxf(largest, fabsf(x[i]));
         Rounding rounding = int8_rounding(largest);

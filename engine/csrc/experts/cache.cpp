@@ -4,7 +4,8 @@
 
 namespace moe {
 
-constexpr double HALF_LIFE = 16;  // steps
+// In steps. At 16 and above, a 6 GB card hits less often than under LRU on the benchmark traces.
+constexpr double HALF_LIFE = 8;
 // A promotion must be twice as hot as what it replaces, or it would not repay its bus time.
 constexpr double PROMOTION_MARGIN = 1;
 constexpr int MOST_WRITTEN_BACK = 64;  // each costs a RAM slot
@@ -40,6 +41,12 @@ int ExpertCache::cached_count(Tier tier) const {
 
 ExpertCache::Place ExpertCache::place(int expert) const {
     return Place((slot(VRAM, expert) != NO_SLOT) | (slot(RAM, expert) != NO_SLOT) << 1);
+}
+
+std::vector<u8> ExpertCache::places() const {
+    std::vector<u8> all(entries_.size());
+    for (size_t expert = 0; expert < all.size(); expert++) all[expert] = place(expert);
+    return all;
 }
 
 template <class Change>

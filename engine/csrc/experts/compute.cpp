@@ -53,7 +53,7 @@ void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, c
     const int first = layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, chosen, rows * used_);
     if (decoding)
-        for (const Choice& choice : choices_.all) store_.count_use(choice.expert);
+        for (const Choice& choice : choices_.all) store_.count_hit(choice.expert), store_.cache.touch(choice.expert);
     double seconds_before = seconds;
     u64 bytes_before = bytes;
 

@@ -64,14 +64,18 @@ void ExpertService::await_request() {
 void ExpertService::serve_layer() {
     const int first = box_.layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, box_.experts, rows_ * used_);
-    for (const Choice& choice : choices_.all) store_.count_use(choice.expert);
+    for (const Choice& choice : choices_.all) store_.count_hit(choice.expert);
     // Nothing is evicted between here and the next request, by when the GPU is done with its slots.
     Lease lease(store_, experts_of(choices_.all));
     std::vector<Choice> on_cpu;
     write_plan(on_cpu);
     write_ticket(box_.planned, ticket_);
-    if (on_cpu.empty()) return;
+    if (!on_cpu.empty()) compute(on_cpu, hidden);
+    // Reranking takes microseconds, so it waits until the GPU has its answers.
+    for (const Choice& choice : choices_.all) store_.cache.touch(choice.expert);
+}
 
+void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden) {
     double start = now_seconds(), seconds = compute_.seconds;
     u64 bytes = compute_.bytes;
     bool reads_disk = std::ranges::any_of(on_cpu, [&](const Choice& c) { return store_.loading(c.expert); });

@@ -36,6 +36,7 @@ private:
     void await_request();
     void serve_layer();
     void write_plan(std::vector<Choice>& on_cpu);
+    void compute(const std::vector<Choice>& on_cpu, int hidden);
 
     Cpu& cpu_;
     ExpertStore& store_;

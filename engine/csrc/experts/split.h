@@ -14,15 +14,24 @@ public:
     void record(double bytes, double seconds) {
         // A stall from elsewhere, such as a descheduled thread, should not swing it.
         double sample = std::min(seconds / bytes, 3 * value);
-        value += (sample - value) * std::max(0.02, 1.0 / ++samples_);
-        unused = 0;
+        value += (sample - value) * std::max({0.02, 1.0 / ++samples_, std::min(age_ / 256.0, 0.5)});
+        age_ = waited_ = 0;
+    }
+
+    // Call it at each layer with misses. The slower way is tried now and then, at about 1% of the
+    // time that the misses take, in case it has become the faster one.
+    bool due(const Pace& other) {
+        age_ += age_ < 256;
+        if (++waited_ < 64 * std::max(1.0, value / other.value)) return false;
+        waited_ = 0;
+        return true;
     }
 
     double value;
-    int unused = 0;  // layers with misses since the last measurement
 
 private:
-    int samples_ = 0;
+    u64 samples_ = 0;
+    int age_ = 0, waited_ = 0;
 };
 
 // Both paces are measured while decoding, so they include what each takes from the other.
@@ -42,15 +51,14 @@ public:
         int best = 0;
         for (int count = 1; count <= misses; count++)
             if (seconds(count) <= seconds(best)) best = count;
-        if (++bus.unused > REMEASURE_AFTER) bus.unused = 0, best = std::max(best, 1);
-        else if (++cpu.unused > REMEASURE_AFTER) cpu.unused = 0, best = std::min(best, misses - 1);
+        if (bus.due(cpu)) return std::max(best, 1);
+        if (cpu.due(bus)) return std::min(best, misses - 1);
         return best;
     }
 
     Pace bus{1 / 12e9}, cpu{1 / 12e9};
 
 private:
-    static constexpr int REMEASURE_AFTER = 64;
     double fixed_share_, owed_ = 0;
 };
 

@@ -32,8 +32,7 @@ Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
     return {(const u8*)address(RAM, expert).own + part_offset(expert, index), part.format, part.rows, part.width};
 }
 
-void ExpertStore::count_use(int expert) {
-    cache.touch(expert);
+void ExpertStore::count_hit(int expert) {
     if (cache.slot(VRAM, expert) != NO_SLOT) hits.vram++;
     else if (cache.slot(RAM, expert) != NO_SLOT) hits.ram++;
     else hits.disk++;

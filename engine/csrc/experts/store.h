@@ -49,8 +49,7 @@ public:
     u32 part_offset(int expert, int part) const;
     Matrix matrix_in_ram(int expert, int part) const;
 
-    // Records that decoding selected this expert.
-    void count_use(int expert);
+    void count_hit(int expert);  // where decoding found it
 
     // Holds these experts, and starts to read those that are in neither tier.
     void acquire(const std::vector<int>& experts);

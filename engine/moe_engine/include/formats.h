@@ -14,7 +14,7 @@
 namespace moe {
 
 constexpr int GROUP = 16, SPAN = 256, FLOAT_LANES = 128;
-constexpr int FOLD_ORDER = 0x8241;  // one bit a hex digit, from the left
+constexpr int FOLD_ORDER = 0x2481;  // one bit a hex digit, from the left
 
 struct Words {
     u32 at[4];
@@ -34,16 +34,11 @@ MOE_INLINE Words load_aligned(const u8* p) {
 // From an even address. Touches no aligned 16 bytes that hold none of those wanted.
 MOE_INLINE Words load_even(const u8* p) {
     u32 offset = u32(u64(p));
-#ifdef LOAD_WORDS
-    const u32* q = (const u32*)(p - (offset & 2));
-    u32 w[5] = {q[0], q[1], q[2], q[3], *(const u32*)((const u8*)q + 12 + 2 * (offset & 2))};
-#else
     const u8* first = p - (offset & 15);
     Words a = load_aligned(first), b = load_aligned(first + (offset & 15 ? 16 : 0));
     u32 w[8] = {a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]};
     for (int i = 0; i < 6; i++) w[i] = offset & 8 ? w[i + 2] : w[i];
     for (int i = 0; i < 5; i++) w[i] = offset & 4 ? w[i + 1] : w[i];
-#endif
     Words out;
     for (int i = 0; i < 4; i++) out.at[i] = __funnelshift_r(w[i], w[i + 1], offset * 8);
     return out;

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 MoE: gated DeltaNet with gated attention every few layers, and a shared expert."""
+"""Qwen3.5 and 3.6 MoE: gated DeltaNet, gated attention every few layers, and a shared expert."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ class EmulatedGpu:
     def launch(self, stream, function, grid, threads, shared_bytes, parameters):
         assert min(grid) > 0 and max(grid[1:]) < 65536 and shared_bytes <= 48 << 10
         first = ctypes.c_uint64.from_address(parameters).value
-        cells = ctypes.create_string_buffer(ctypes.string_at(first, 1024))
+        cells = ctypes.create_string_buffer(ctypes.string_at(first, 2048))
 
         def run():
             start = ctypes.addressof(cells)
@@ -121,6 +121,9 @@ class EmulatedGpu:
         work()
         self._recording = None
         return graph
+
+    def free_graph(self, graph):
+        graph.clear()
 
     def replay(self, graph):
         for node in graph:

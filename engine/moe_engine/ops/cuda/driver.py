@@ -45,10 +45,14 @@ class Gpu:
         )
         self.capability = 10 * major + minor
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
-        self._used_before = self._nvml_use()[1]
+        others, self._used_before = self._nvml_use()
         _checked(cu.cuCtxSetCurrent(_checked(cu.cuDevicePrimaryCtxRetain(self._device))))
         cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
         self.stream = self.new_stream()
+        # In a container NVML knows this process by another id: the one that has just appeared.
+        now = self._nvml_use()[0].keys()
+        new = now - others.keys()
+        self._pid = new.pop() if len(new) == 1 and os.getpid() not in now else os.getpid()
 
     def close(self) -> None:
         _checked(cu.cuDevicePrimaryCtxRelease(self._device))
@@ -57,12 +61,14 @@ class Gpu:
         return int(_checked(cu.cuMemGetInfo())[0])
 
     def used_bytes(self) -> int:
-        """This process's VRAM, its context included, as nvidia-smi shows it. Containers and WSL
-        hide that figure, and get what the whole card has gained since the start."""
-        own, now = self._nvml_use()
-        if own or now is None or self._used_before is None:
+        """This process's VRAM, its context included, as nvidia-smi shows it. Where that figure is
+        hidden, as in WSL, it is what the whole card has gained since the start."""
+        processes, now = self._nvml_use()
+        if own := processes.get(self._pid):
+            return own
+        if now is None or self._used_before is None:
             free, total = _checked(cu.cuMemGetInfo())
-            return own or int(total - free)
+            return int(total - free)
         return max(now - self._used_before, 0)
 
     def allocate(self, nbytes: int) -> int:
@@ -138,16 +144,19 @@ class Gpu:
         _checked(cu.cuGraphDestroy(graph))
         return executable
 
+    def free_graph(self, graph: Any) -> None:
+        _checked(cu.cuGraphExecDestroy(graph))
+
     def replay(self, graph: Any) -> None:
         _checked(cu.cuGraphLaunch(graph, self.stream))
 
     def _attribute(self, name: str) -> int:
-        attribute = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_checked(cu.cuDeviceGetAttribute(attribute, self._device)))
 
-    def _nvml_use(self) -> tuple[int | None, int | None]:
-        """Bytes in use by this process and by all, where they can be read."""
-        own = everyone = None
+    def _nvml_use(self) -> tuple[dict[int, int | None], int | None]:
+        """Bytes in use by each process and by all, where they can be read."""
+        each, everyone = {}, None
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             try:
@@ -155,7 +164,7 @@ class Gpu:
                 card = pynvml.nvmlDeviceGetHandleByPciBusId(bus)
                 everyone = pynvml.nvmlDeviceGetMemoryInfo(card).used
                 processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-                own = next((p.usedGpuMemory for p in processes if p.pid == os.getpid()), None)
+                each = {p.pid: p.usedGpuMemory for p in processes}
             finally:
                 pynvml.nvmlShutdown()
-        return own, everyone
+        return each, everyone

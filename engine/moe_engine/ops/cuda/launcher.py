@@ -10,7 +10,7 @@ from typing import Any
 from moe_engine.ops.cuda.compiler import Image
 from moe_engine.ops.cuda.driver import Gpu
 
-CELLS = 128
+CELLS = 256
 
 
 class Launcher:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from moe_engine.memory.scratch import Scratch
@@ -13,9 +12,11 @@ from moe_engine.ops.tensors import MAX_ROWS, Matrix, Tensor
 
 # These repeat constants of the kernels.
 TEAM, SLICE_ROWS, TARGETS = 128, 16, 4
-GEMM_TILE, GEMM_MATRICES = 128, 16
+GEMM_TILE, GEMM_PRODUCTS = 128, 32
+_PRODUCT = struct.Struct("<2q4i")
 
 SHARED_BYTES = 48 << 10  # what every card gives a block without being asked
+# With several rows, rounding them costs a block so much that it takes several slices.
 BLOCKS_PER_MULTIPROCESSOR = 6
 
 
@@ -25,6 +26,17 @@ class Halves(NamedTuple):
     values: int
     scales: int
     width: int
+
+
+class Product(NamedTuple):
+    """Rows `first` to `end` of `out`, which is `outputs` wide."""
+
+    weights: int
+    out: int
+    format: int
+    outputs: int
+    first: int
+    end: int
 
 
 class Epilogue(NamedTuple):
@@ -61,12 +73,17 @@ def matvec(
         for m, out in zip(matrices, outs, strict=True):
             each = TEAM // 32 if m.format.block_weights == 1 else SLICE_ROWS
             slices = blocks(m.rows, each)
-            own = blocks(slices, blocks(slices, most_blocks))
+            own = slices if count == 1 else blocks(slices, blocks(slices, most_blocks))
             fields += [m.address, out.slice(first, count).address, m.format.id, m.rows, each, own]
         gate = epilogue.gate and epilogue.gate + 4 * first
+        grid = sum(fields[5::6])
         launch(
-            "linear_one" if count == 1 else "linear_many",
-            (sum(fields[5::6]),),
+            "linear_many"
+            if count > 1
+            else "linear_tall"
+            if grid > 4 * most_blocks
+            else "linear_one",
+            (grid,),
             TEAM,
             *(*x.slice(first, count), epilogue.accumulate, float(epilogue.scale), gate),
             struct.pack(f"{len(fields)}q", *fields).ljust(48 * TARGETS, b"\0"),
@@ -95,22 +112,18 @@ def to_halves(launch: Launcher, out: Halves, x: Tensor, gate: int = 0) -> Halves
 
 def gemm(
     launch: Launcher,
-    out: Tensor,
     x: Halves,
-    format_id: int,
-    weights: Sequence[int],
-    starts: Sequence[int],
+    products: Sequence[Product],
     epilogue: Epilogue = STORE,
     gather: int = 0,
 ) -> None:
-    """Matrix i gives rows starts[i] to starts[i + 1]. `gather` lists the row of x for each."""
-    padding = [0] * (GEMM_MATRICES - len(weights))
-    longest = max(b - a for a, b in pairwise(starts))
+    """`gather` lists the row of x for each row of the outputs."""
+    longest, widest = max(p.end - p.first for p in products), max(p.outputs for p in products)
     launch(
         "gemm",
-        (blocks(longest, GEMM_TILE), blocks(out.width, GEMM_TILE), len(weights)),
+        (blocks(longest, GEMM_TILE), blocks(widest, GEMM_TILE), len(products)),
         256,
-        *(out.address, x.values, x.scales, gather, format_id, out.width, x.width),
+        *(x.values, x.scales, gather, x.width),
         *(epilogue.accumulate, float(epilogue.scale), epilogue.gate),
-        struct.pack(f"{2 * GEMM_MATRICES + 1}q", *weights, *padding, *starts, *padding),
+        b"".join(_PRODUCT.pack(*p) for p in products).ljust(_PRODUCT.size * GEMM_PRODUCTS, b"\0"),
     )

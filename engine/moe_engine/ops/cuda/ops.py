@@ -79,10 +79,11 @@ class CudaOps(Ops):
             halves = matmul.to_halves(
                 self.launch, matmul.empty_halves(self.scratch, x.rows, x.width), x
             )
-            for m, out in zip(matrices, outs, strict=True):
-                matmul.gemm(
-                    self.launch, out, halves, m.format.id, [m.address], [0, x.rows], epilogue
-                )
+            products = [
+                matmul.Product(m.address, out.address, m.format.id, m.rows, 0, x.rows)
+                for m, out in zip(matrices, outs, strict=True)
+            ]
+            matmul.gemm(self.launch, halves, products, epilogue)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = self.empty(up.rows, up.width)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.cuda.launcher import Launcher
 from moe_engine.ops.cuda.link import Link
-from moe_engine.ops.cuda.matmul import GEMM_MATRICES, empty_halves, gemm, to_halves
+from moe_engine.ops.cuda.matmul import GEMM_PRODUCTS, Product, empty_halves, gemm, to_halves
 from moe_engine.ops.tensors import Routing, Tensor
 
-GROUPS_HELD = STREAMED_EXPERTS // GEMM_MATRICES  # one is copied while the others are read
+GROUP_EXPERTS = GEMM_PRODUCTS // 2  # gate and up share a launch
+GROUPS_HELD = STREAMED_EXPERTS // GROUP_EXPERTS  # one is copied while the others are read
 LEAST_GROUP_PAIRS = 1024
 
 
@@ -27,7 +28,7 @@ def group_experts(counts: list[int], most_pairs: int) -> list[list[int]]:
     for expert, count in enumerate(counts):
         if not count:
             continue
-        if not groups or len(groups[-1]) == GEMM_MATRICES or pairs + count > most_pairs:
+        if not groups or len(groups[-1]) == GROUP_EXPERTS or pairs + count > most_pairs:
             groups.append([])
             pairs = 0
         groups[-1].append(expert)
@@ -52,7 +53,6 @@ class ExpertStream:
         shapes = layout.layers[routing.layer]
         # This read also waits for the kernels that last used the scratch taken below.
         chosen = self._memory.read(routing.experts, np.int32, u.rows, layout.used)
-        self._host.seed(routing.layer, chosen)
         counts = np.bincount(chosen.ravel(), minlength=layout.per_layer).tolist()
         starts = [0, *accumulate(counts)]
         most_pairs = max(u.rows, LEAST_GROUP_PAIRS)
@@ -60,10 +60,8 @@ class ExpertStream:
         ids = [[routing.layer * layout.per_layer + e for e in group] for group in groups]
 
         # Taking scratch may evict experts, so all of it is taken before any is held.
-        staging = [self._scratch.take(GEMM_MATRICES * shapes.slot_bytes) for _ in range(2)]
-        work = _GroupWork(
-            self._launch, self._memory, self._scratch, total, u, chosen, most_pairs, shapes
-        )
+        staging = [self._scratch.take(GROUP_EXPERTS * shapes.slot_bytes) for _ in range(2)]
+        work = _GroupWork(self._launch, self._scratch, total, most_pairs, shapes, layout.used)
         held: list[list[int]] = []
 
         def acquire(index: int) -> None:
@@ -79,6 +77,8 @@ class ExpertStream:
                 gpu.wait(self._copier, self._computed[turn])
                 parts = self._stage(ids[index], staging[turn], shapes.slot_bytes)
                 gpu.record(self._copier, self._copied[turn])
+                if index == 0:  # with the bus already busy
+                    work.prepare(self._memory, u, chosen)
                 gpu.wait(gpu.stream, self._copied[turn])
                 work.run(
                     parts, [*(starts[e] for e in group), starts[group[-1] + 1]], routing, scale
@@ -88,6 +88,7 @@ class ExpertStream:
                     gpu.await_event(self._copied[1 - turn])
                     store.release(held.pop(0))
                     acquire(index - 1 + GROUPS_HELD)
+            self._host.seed(routing.layer, chosen)
         finally:
             gpu.synchronize(self._copier)
             for experts in held:
@@ -111,38 +112,46 @@ class _GroupWork:
     def __init__(
         self,
         launch: Launcher,
-        memory: Memory,
         scratch: Scratch,
         total: Tensor,
-        u: Tensor,
-        chosen: NDArray[np.int32],
         most_pairs: int,
         shapes: LayerExperts,
+        used: int,
     ) -> None:
-        self._launch, self._total, self._used = launch, total, chosen.shape[1]
+        self._launch, self._total, self._used = launch, total, used
         self._formats = [part.format.id for part in shapes.parts]
-        order = chosen.ravel().astype(np.int16).argsort(kind="stable")
-        tables = np.empty((2, chosen.size), np.int32)
-        tables[0], tables[1, order] = order // self._used, np.arange(chosen.size)
-        self._rows = scratch.take(tables.nbytes)  # of u, for each place
-        self._places = self._rows + tables[0].nbytes  # of each pair
-        memory.write(self._rows, tables)
-        self._u = to_halves(launch, empty_halves(scratch, u.rows, u.width), u)
+        self._rows = scratch.take(8 * total.rows * used)  # of u, for each place
+        self._places = self._rows + 4 * total.rows * used  # of each pair
+        self._u = empty_halves(scratch, total.rows, total.width)
         self._gate, self._up, self._down = (
             Tensor(scratch.take(4 * most_pairs * part.rows), most_pairs, part.rows)
             for part in shapes.parts
         )
         self._middle = empty_halves(scratch, most_pairs, shapes.up.rows)
 
+    def prepare(self, memory: Memory, u: Tensor, chosen: NDArray[np.int32]) -> None:
+        order = chosen.ravel().astype(np.int16).argsort(kind="stable")
+        tables = np.empty((2, chosen.size), np.int32)
+        tables[0], tables[1, order] = order // self._used, np.arange(chosen.size)
+        memory.write(self._rows, tables)
+        to_halves(self._launch, self._u, u)
+
     def run(
         self, parts: list[list[int]], starts: list[int], routing: Routing, scale: float
     ) -> None:
         launch, total, first, end = self._launch, self._total, starts[0], starts[-1]
-        starts, gather = [start - first for start in starts], self._rows + 4 * first
-        gemm(launch, self._gate, self._u, self._formats[0], parts[0], starts, gather=gather)
-        gemm(launch, self._up, self._u, self._formats[1], parts[1], starts, gather=gather)
+        gate, up, down = (
+            [
+                Product(weights, out.address, format, out.width, a - first, b - first)
+                for weights, (a, b) in zip(addresses, pairwise(starts), strict=True)
+            ]
+            for addresses, format, out in zip(
+                parts, self._formats, (self._gate, self._up, self._down), strict=True
+            )
+        )
+        gemm(launch, self._u, gate + up, gather=self._rows + 4 * first)
         to_halves(launch, self._middle, self._up.slice(0, end - first), self._gate.address)
-        gemm(launch, self._down, self._middle, self._formats[2], parts[2], starts)
+        gemm(launch, self._middle, down)
         results = total.address, self._down.address, routing.weights, float(scale)
         launch(
             "add_group",

@@ -6,12 +6,17 @@
 using namespace moe;
 
 constexpr int TILE = 128, DEPTH = 64, PITCH = DEPTH + 8;  // the padding spreads rows over the banks
-constexpr int MOST_MATRICES = 16;
+constexpr int MOST_PRODUCTS = 32;
 
-// Matrix i takes rows starts[i] to starts[i + 1].
-struct Matrices {
-    const u8* weights[MOST_MATRICES];
-    i64 starts[MOST_MATRICES + 1];
+// Rows `first` to `end` of `out`, which is `outputs` wide.
+struct Product {
+    const u8* weights;
+    float* out;
+    int format, outputs, first, end;
+};
+
+struct Products {
+    Product at[MOST_PRODUCTS];
 };
 
 // Weights k to k + 15 of a row.
@@ -33,20 +38,21 @@ MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
 }
 
 // out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[gather ? gather[r] : r])
-// Grid: (tiles of rows, tiles of outputs, matrices). Each of the 8 warps takes 64 rows by 32 outputs.
+// Grid: (tiles of rows, tiles of outputs, products). Each of the 8 warps takes 64 rows by 32 outputs.
 extern "C" __global__ void __launch_bounds__(256, 2)
-gemm(float* out, const u16* x, const float* x_scales, const int* gather, int format, int outputs, int width,
-     int accumulate, float scale, const float* gate, const __grid_constant__ Matrices matrices) {
+gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate, float scale,
+     const float* gate, const __grid_constant__ Products products) {
     alignas(16) __shared__ u16 xs[TILE][PITCH], ws[TILE][PITCH];
-    const int first_row = matrices.starts[blockIdx.z] + blockIdx.x * TILE, first_output = blockIdx.y * TILE;
-    const int rows = min(TILE, int(matrices.starts[blockIdx.z + 1]) - first_row);
-    if (rows <= 0) return;
+    const Product& product = products.at[blockIdx.z];
+    const int first_row = product.first + blockIdx.x * TILE, first_output = blockIdx.y * TILE;
+    const int rows = min(TILE, product.end - first_row), outputs = product.outputs;
+    if (rows <= 0 || first_output >= outputs) return;
     auto source = [&](int row) { return gather ? gather[first_row + row] : first_row + row; };
 
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, m0 = warp / 4 * 64, n0 = warp % 4 * 32;
     const int line = threadIdx.x / 2, column = threadIdx.x % 2 * 32;  // what this thread loads
     const u16* x_row = x + i64(source(min(line, rows - 1))) * width;
-    const u8* weights = matrices.weights[blockIdx.z];
+    const u8* weights = product.weights;
     assume_global(weights);
     float sums[4][4][4] = {};
 
@@ -54,7 +60,7 @@ gemm(float* out, const u16* x, const float* x_scales, const int* gather, int for
         if (k < width) {
             uint4 values[4];
             for (int i = 0; i < 4; i++) values[i] = ((const uint4*)(x_row + k))[i];
-            with_format(format, [&](auto f) {
+            with_format(product.format, [&](auto f) {
                 using F = decltype(f);
                 const u8* row = weights + u64(min(first_output + line, outputs - 1)) * row_bytes<F>(width);
                 decode_group<F>(row, k & ~31u, &ws[line][column]);
@@ -87,7 +93,7 @@ gemm(float* out, const u16* x, const float* x_scales, const int* gather, int for
         const int row = m0 + 8 * part + lane / 4;
         if (row >= rows) break;
         const float factor = x_scales[source(row)] * (gate ? scale * sigmoid(gate[first_row + row]) : scale);
-        float* to = out + i64(first_row + row) * outputs;
+        float* to = product.out + i64(first_row + row) * outputs;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const int output = first_output + n0 + i / 2 * 8 + lane % 4 * 2 + i % 2;

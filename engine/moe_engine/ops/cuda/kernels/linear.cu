@@ -32,7 +32,6 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
     with_format(target.format, [&](auto f) { is_float = decltype(f)::IS_FLOAT; });
     if (!is_float) inputs.round();
     for (int first = block * each; first < rows; first += stride) {
-        if (first + stride < rows) slice(first + stride).fetch();
         slice(first).template multiply<N>(inputs, [&](int row, int t, float sum) {
             float* out = target.out + t * rows + first + row;
             *out = accumulate ? fmaf(gate ? scale * sigmoid(gate[t]) : scale, sum, *out) : sum;
@@ -42,6 +41,12 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
 
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
 linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear<1>(x, 1, width, accumulate, scale, gate, targets);
+}
+
+// The same with fewer registers. More blocks at once pay only when there are many waves of them.
+extern "C" __global__ void __launch_bounds__(TEAM, 8)
+linear_tall(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
     linear<1>(x, 1, width, accumulate, scale, gate, targets);
 }
 

@@ -4,13 +4,6 @@
 #include "mailbox.h"
 #include "reduce.cuh"
 
-#ifndef PREFETCH_STRIDE
-#define PREFETCH_STRIDE 64
-#endif
-#ifndef SPANS_UNROLLED
-#define SPANS_UNROLLED 4
-#endif
-
 namespace moe {
 
 constexpr int TEAM = 128;      // threads that share a slice of a matrix
@@ -65,7 +58,7 @@ MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
     const uint4* codes = x.codes();
     const float2* factors = x.factors();
     float totals[N][2] = {}, own = 0;
-    constexpr int unrolled = N == 1 ? SPANS_UNROLLED : 1;
+    constexpr int unrolled = N == 1 ? 2 : 1;  // 4 costs a tenth of the trunk's speed
 #pragma unroll unrolled
     for (u32 span = 0; span < spans; span++) {
         const Group w[2] = {group_of<F>(row, span, first), group_of<F>(row, span, first | F::PAIR)};
@@ -134,8 +127,7 @@ struct Slice {
 
     // Asks for all of it at once: `multiply` alone keeps too few loads in flight.
     __device__ void fetch() const {
-        for (u32 at = threadIdx.x % TEAM * PREFETCH_STRIDE; PREFETCH_STRIDE && at < rows * row_size; at += TEAM * PREFETCH_STRIDE)
-            prefetch(data + at);
+        for (u32 at = threadIdx.x % TEAM * 128; at < rows * row_size; at += TEAM * 128) prefetch(data + at);
     }
 
     // Calls store(row, t, sum) once for each row and activation.
