@@ -41,7 +41,6 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     gateway_ram: int = 0  # the part of `ram_limit` that the gateway's own process needs
     experts_ram: int | None = None
     experts_vram: int | None = None
-    squeeze: int | None = None  # a second cap on `experts_ram`, while the system is short of RAM
     suite: list[tuple[int, int]] = []  # layer and expert, the best first
     learned_dir: str | None = None  # for the suite learned from use; None learns nothing
     prompts_ram: int | None = None
@@ -53,11 +52,6 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     read_threads: int | None = None
     upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
     bus_limit: float | None = None  # bytes a second; imitates a slower link, for benchmarks
-
-    @property
-    def experts_ram_cap(self) -> int | None:
-        caps = [cap for cap in (self.experts_ram, self.squeeze) if cap is not None]
-        return min(caps, default=None)
 
 
 class Sampling(Record, frozen=True, kw_only=True):
@@ -149,6 +143,40 @@ class Configured(Message, frozen=True, kw_only=True):
     context: int
     notes: list[str] = []
     refusal: str = ""  # why nothing has changed
+
+
+class Trace(Message, frozen=True, kw_only=True):
+    """Starts, continues or stops the recording of routing. `Routing` has what is new."""
+
+    id: int
+    on: bool
+
+
+class ExpertShape(Record, frozen=True, kw_only=True):
+    """An expert's id is layer * per_layer + its index."""
+
+    per_layer: int
+    expert_bytes: list[int]  # by layer, in the file
+    slot_bytes: list[int]  # by layer, in a cache
+    working_slots: int
+
+
+class Step(Message, frozen=True, kw_only=True):
+    experts: list[int]  # ids, ascending
+
+
+class Sweep(Message, frozen=True, kw_only=True):
+    """One layer of a prompt pass."""
+
+    layer: int
+    counts: list[int]  # tokens, for each of the layer's experts
+    recent: list[list[int]]  # the ids that the last tokens chose, the latest first
+
+
+class Routing(Message, frozen=True, kw_only=True):
+    id: int
+    shape: ExpertShape
+    records: list[Step | Sweep] = []
 
 
 class Loading(Message, frozen=True, kw_only=True):
@@ -256,7 +284,10 @@ class Stats(Message, frozen=True, kw_only=True):
     queued: int = 0
     warming: bool = False  # free expert slots are still being filled
     decode_steps: int = 0
+    decode_rows: int = 0  # the requests in those steps
     decode_seconds: float = 0.0
+    decode_disk_seconds: float = 0.0  # of those, with a read in flight
+    expert_map: list[bytes] = []  # a layer each, a byte an expert: bit 0 is VRAM, bit 1 RAM
     experts: ExpertStats = ExpertStats()
     prompts: PromptStats = PromptStats()
     ram_limit: int = 0
@@ -265,8 +296,8 @@ class Stats(Message, frozen=True, kw_only=True):
     vram_use: dict[str, int] = {}
 
 
-Command = Load | Configure | Generate | Cancel | GetStats | GetHoldings | Drop
-Event = Loading | Ready | Configured | Fatal | Progress | Token | Finished | Stats | Holdings
+Command = Load | Configure | Trace | Generate | Cancel | GetStats | GetHoldings | Drop
+Event = Loading | Ready | Configured | Routing | Fatal | Progress | Token | Finished | Stats | Holdings
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M")

@@ -51,6 +51,7 @@ class Stepper:
     def __init__(self, runner: Runner, cache: PromptCache, poll: Callable[[], None]) -> None:
         self._runner, self._cache, self._poll = runner, cache, poll
         self.steps, self.step_seconds = 0, 0.0
+        self.step_rows, self.step_disk_seconds = 0, 0.0
 
     def needs_pass(self, running: Running) -> bool:
         return running.left > max(1, 0 if running.generation.scoring else self._runner.short_prompt)
@@ -103,7 +104,9 @@ class Stepper:
         ]
         for running in batch:
             running.sound = False
+        disk_seconds = runner.experts.disk.reader.busy_seconds
         tokens = runner.step(feeds, draws)
+        self.step_disk_seconds += runner.experts.disk.reader.busy_seconds - disk_seconds
         for running in batch:
             self._advanced(running)
         row = -1
@@ -112,6 +115,7 @@ class Stepper:
             if not running.left:
                 running.generation.accept(token, partial(runner.logits, row))
         self.steps += 1
+        self.step_rows += len(batch)
         self.step_seconds += time.perf_counter() - start
 
     def _feed(self, running: Running, count: int, spare: int) -> Feed:

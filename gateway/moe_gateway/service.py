@@ -1,6 +1,6 @@
 """The running gateway's parts, as its routes see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ from moe_gateway.config.settings import Settings
 from moe_gateway.served_model import ServedModel
 from moe_gateway.sessions.registry import Sessions
 from moe_gateway.sessions.session import Session
+from moe_gateway.status.snapshot import Monitor
 from moe_gateway.supervisor import Job, Supervisor
 
 
@@ -19,10 +20,12 @@ class Service:
     model: ServedModel
     supervisor: Supervisor
     sessions: Sessions
+    monitor: Monitor = field(default_factory=Monitor, kw_only=True)
 
     async def status(self) -> dict[str, Any]:
         """The one snapshot that every display reads. What is not known yet is None."""
-        stats, supervisor = await self.supervisor.stats(), self.supervisor
+        supervisor = self.supervisor
+        changing = await self.monitor.snapshot(supervisor, self.settings)
         model, ready, loading = self.model, supervisor.ready, supervisor.loading
         return {
             "state": supervisor.state,
@@ -38,7 +41,7 @@ class Service:
             "requests": len(supervisor.jobs),
             "restarts": supervisor.restarts,
             "worker_pid": supervisor.worker_pid,
-            "engine": _fields(stats) if stats else None,
+            **changing,
         }
 
     async def describe_sessions(self, name: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,6 +21,7 @@ RESTART_SECONDS = (0, 1, 2, 5, 15, 30)  # by the number of failures in a row
 STABLE_SECONDS = 60  # a worker that served this long ends a row of failures
 STATS_SECONDS = 2.0
 
+Question = protocol.GetHoldings | protocol.Drop | protocol.Configure | protocol.Trace
 JobEvent = protocol.Progress | protocol.Token | protocol.Finished
 
 
@@ -30,9 +31,12 @@ class Job:
     events: asyncio.Queue[JobEvent] = field(default_factory=asyncio.Queue)
     finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
     stage: Literal["queued", "reading", "decoding"] = "queued"
+    watch: Callable[[JobEvent], None] | None = None  # is not held up by a slow client
 
     def deliver(self, event: JobEvent) -> None:
         self.events.put_nowait(event)
+        if self.watch:
+            self.watch(event)
         if isinstance(event, protocol.Finished):
             self.finished.set_result(None)
         else:
@@ -54,7 +58,7 @@ class Supervisor:
         self._ids = itertools.count(1)
         self._stats: protocol.Stats | None = None
         self._stats_arrived = asyncio.Event()
-        self._questions: dict[int, asyncio.Future[protocol.Holdings | None]] = {}
+        self._questions: dict[int, asyncio.Future[Any]] = {}
 
     @property
     def worker_pid(self) -> int | None:
@@ -74,8 +78,10 @@ class Supervisor:
             self._worker.send(protocol.Cancel(id=job.request.id))
 
     def fail_jobs(self, why: str, jobs: Sequence[Job] | None = None) -> None:
+        """All of them fail; chosen ones count as cancelled."""
+        reason: protocol.FinishReason = "error" if jobs is None else "cancelled"
         for job in list(self.jobs.values()) if jobs is None else jobs:
-            job.deliver(protocol.Finished(id=job.request.id, reason="error", detail=why))
+            job.deliver(protocol.Finished(id=job.request.id, reason=reason, detail=why))
             self.release(job)
 
     async def stats(self) -> protocol.Stats | None:
@@ -96,9 +102,21 @@ class Supervisor:
         """True once its checkpoints are erased."""
         return bool(await self._ask(protocol.Drop(id=next(self._ids), session=session), None))
 
-    async def _ask(
-        self, question: protocol.GetHoldings | protocol.Drop, seconds: float | None
-    ) -> protocol.Holdings | None:
+    async def configure(self, settings: protocol.EngineSettings) -> protocol.Configured | None:
+        """Settings that the worker has taken also hold for later workers."""
+        question = protocol.Configure(id=next(self._ids), settings=settings)
+        answer: protocol.Configured | None = await self._ask(question, None)
+        if answer and not answer.refusal and self.ready:
+            self.settings = settings
+            self.ready = msgspec.structs.replace(self.ready, context=answer.context)
+        return answer
+
+    async def trace(self, on: bool) -> protocol.Routing | None:
+        answer: protocol.Routing | None
+        answer = await self._ask(protocol.Trace(id=next(self._ids), on=on), None)
+        return answer
+
+    async def _ask(self, question: Question, seconds: float | None) -> Any:
         if not self._worker:
             return None
         self._worker.send(question)
@@ -159,7 +177,7 @@ class Supervisor:
             case protocol.Stats():
                 self._stats = event
                 self._stats_arrived.set()
-            case protocol.Holdings():
+            case protocol.Holdings() | protocol.Configured() | protocol.Routing():
                 if answer := self._questions.pop(event.id, None):
                     answer.set_result(event)
             case protocol.Loading():

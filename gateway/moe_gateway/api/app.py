@@ -24,10 +24,12 @@ from moe_gateway.api.exchange import Exchange, Reply
 from moe_gateway.api.guards import guarded
 from moe_gateway.api.messages.request import MessagesRequest
 from moe_gateway.api.responses.request import ResponsesRequest
+from moe_gateway.chat_page import page_routes
 from moe_gateway.footprint import release_free_memory
 from moe_gateway.planning import Planner
 from moe_gateway.service import Service
 from moe_gateway.sessions.caller import caller_of
+from moe_gateway.status.metrics import CONTENT_TYPE, exposition
 
 # Parsing and rendering stay off the event loop, where they would stall other streams. Two threads
 # let a small request pass a large one.
@@ -55,6 +57,8 @@ def build_app(service: Service) -> ASGIApp:
             Route("/props", routes.props),
             Route("/health", routes.health),
             Route("/status", routes.status),
+            Route("/metrics", routes.metrics),
+            *page_routes(),
         ],
         exception_handlers=dict.fromkeys((ApiError, UserError, HTTPException, Exception), _refuse),
     )
@@ -101,7 +105,16 @@ class _Routes:
         return json_response({"status": "ok"})
 
     async def status(self, _: Request) -> Response:
-        return json_response(await self._service.status())
+        status = await self._service.status()
+        for request in status["activity"]["requests"]:
+            del request["session"]  # it may be another key's
+        return json_response(status)
+
+    async def metrics(self, _: Request) -> Response:
+        histograms = self._service.monitor.activity.latencies.registry
+        return Response(
+            exposition(await self._service.status(), histograms), 200, None, CONTENT_TYPE
+        )
 
     async def props(self, _: Request) -> Response:
         return json_response(llama.props(self._planner()))

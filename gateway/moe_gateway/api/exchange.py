@@ -92,6 +92,8 @@ class Exchange:
         end_tokens = self._service.model.tokenizer.vocabulary.end_tokens
         self._visit = Visit(self._service.sessions, self._caller, self._reply.plan, end_tokens)
         job = self._supervisor.submit(self._visit.request)
+        flight = self._service.monitor.activity.begin(job.request)
+        job.watch = flight.note
         delivery = asyncio.ensure_future(
             self._stream(job, send)
             if self._reply.stream
@@ -106,6 +108,7 @@ class Exchange:
             delivery.cancel()
             departure.cancel()
             self._supervisor.release(job)
+            flight.end()
             self._visit.close()
             log.info("%s: %s", scope["path"], _summary(self._outcome))
 

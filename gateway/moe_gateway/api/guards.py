@@ -11,10 +11,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moe_gateway.api.errors import ApiError
+from moe_gateway.chat_page import PAGE_FILES
 from moe_gateway.config.settings import ServerSection
 from moe_gateway.sessions.caller import scope_of
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", *PAGE_FILES)
 
 
 def guarded(app: ASGIApp, server: ServerSection) -> ASGIApp:

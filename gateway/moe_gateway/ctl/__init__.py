@@ -5,7 +5,8 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, connect, parse, sessions
+from moe_gateway.ctl import settings
+from moe_gateway.ctl import bench, connect, parse, sessions, status
 
 __all__ = ["main"]
 
@@ -27,6 +28,10 @@ app.command()(bench.bench)
 app.command()(connect.connect)
 app.command()(parse.parse)
 app.command()(sessions.sessions)
+app.command()(settings.get)
+app.command("set")(settings.set_)
+app.command()(settings.reload)
+app.command()(status.status)
 
 
 def main() -> None:

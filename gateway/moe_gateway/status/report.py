@@ -1,0 +1,69 @@
+"""The snapshot as plain lines."""
+
+from collections.abc import Iterator
+
+from moe_gateway.status import wording
+from moe_gateway.status.wording import MISSING, Json, bandwidth, duration, size, speed
+from moe_gateway.terminal import printable
+
+Rows = Iterator[tuple[str, str]]
+
+
+def report(status: Json) -> list[str]:
+    rows = [*_service(status), *_requests(status)]
+    rows += [*_experts(status), *_memory(status["engine"])] if status["engine"] else []
+    readings = wording.readings(status["sensors"])
+    rows.append(("Sensors", "; ".join(f"{name} {value}" for name, value in readings.items())))
+    rows += [("Bottleneck", status["bottleneck"]["advice"])] if status["bottleneck"] else []
+    rows += [("Note", note) for note in status["notes"]]
+    return [printable(f"{name:<13}{value}") for name, value in rows]
+
+
+def _service(status: Json) -> Rows:
+    yield "Model", f"{status['model']['name']} ({status['model']['architecture']})"
+    restarts = f", engine restarts {status['restarts']}" if status["restarts"] else ""
+    yield "State", f"{wording.state(status)}; up {duration(status['uptime_seconds'])}{restarts}"
+    if status["device"]:
+        yield "Device", f"{status['device']}, context {status['context']:,}"
+
+
+def _requests(status: Json) -> Rows:
+    activity = status["activity"]
+    yield "Requests", wording.queue(status)
+    for request in activity["requests"]:
+        yield "", f"{request['session']} {request['stage']}: {wording.progress(request)}"
+    for name in ("prompt", "decode"):
+        now, last = (activity[f"{name}_speed"][when] for when in ("now", "last"))
+        yield name.title(), f"{speed(last)}, last request" if last and not now else speed(now)
+    yield "First token", duration(activity["first_token_seconds"])
+    yield "Prompt reuse", wording.reuse(activity)
+
+
+def _experts(status: Json) -> Rows:
+    engine, recent = status["engine"], status["recent"]
+    experts, hits, step = engine["experts"], recent["hits"], recent["step_seconds"]
+    on_gpu = bool(engine["vram_limit"])
+    in_vram = f"{experts['in_vram']:,} in VRAM and " * on_gpu
+    yield "Experts", f"{in_vram}{experts['in_ram']:,} in RAM, of {experts['total']:,}"
+    tiers = {k: name for k, name in wording.TIERS.items() if on_gpu or k != "vram"}
+    yield "Hits", ", ".join(f"{v} {hits[k]:.1%}" for k, v in tiers.items()) if hits else MISSING
+    for name, link in [("SSD", recent["disk"])] + [("Bus", recent["bus"])] * on_gpu:
+        now = "" if link["rate"] is None else f"{bandwidth(link['rate'])} now, "
+        yield name, f"{now}{bandwidth(link['busy_rate'])} when busy"
+    if step:
+        parts = (f"{v} {duration(step[k])}" for k, v in wording.STEP_PARTS.items() if step[k])
+        yield "A token", f"{duration(step['total'])}: {', '.join(parts)}"
+
+
+def _memory(engine: Json) -> Rows:
+    for memory in ("vram", "ram"):
+        if engine[f"{memory}_limit"]:
+            parts = (
+                f"{purpose} {size(nbytes)}" for purpose, nbytes in wording.uses(engine, memory)
+            )
+            yield memory.upper(), f"{wording.occupancy(engine, memory)}: {', '.join(parts)}"
+    prompts = engine["prompts"]
+    held = (
+        f"{name} {size(n)}" for k, name in wording.TIERS.items() if (n := prompts[f"{k}_bytes"])
+    )
+    yield "Checkpoints", ", ".join([f"{prompts['checkpoints']:,}", *held])

@@ -1,0 +1,45 @@
+"""Gathers the parts of the snapshot that change from second to second."""
+
+import asyncio
+import time
+from typing import Any
+
+import msgspec
+
+from moe_gateway.config.settings import Settings
+from moe_gateway.status.activity import Activity
+from moe_gateway.status.bottleneck import bottleneck
+from moe_gateway.status.recent import Recent
+from moe_gateway.status.sensors import Sensors
+from moe_gateway.supervisor import Supervisor
+
+VERSION = 1
+_DIGITS = bytes.maketrans(bytes(range(4)), b"0123")
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.activity, self._sensors, self._started_at = Activity(), Sensors(), time.monotonic()
+        self._recent = Recent()
+        self._worker_pid: int | None = None
+
+    async def snapshot(self, supervisor: Supervisor, settings: Settings) -> dict[str, Any]:
+        ready, pid = supervisor.ready, supervisor.worker_pid
+        card = (ready.device, pid) if ready and pid and ready.device != "cpu" else None
+        sensors, stats = await asyncio.gather(self._sensors.read(card), supervisor.stats())
+        now = time.monotonic()
+        if supervisor.worker_pid != self._worker_pid:
+            self._recent, self._worker_pid = Recent(), supervisor.worker_pid
+        status: dict[str, Any] = {
+            "version": VERSION,
+            "uptime_seconds": now - self._started_at,
+            "activity": self.activity.describe(),
+            "sensors": sensors,
+            **dict.fromkeys(("engine", "recent", "expert_map")),
+        }
+        if stats:
+            engine = status["engine"] = msgspec.to_builtins(stats, builtin_types=[bytes])
+            del engine["type"], engine["expert_map"]
+            status["expert_map"] = [layer.translate(_DIGITS).decode() for layer in stats.expert_map]
+            status["recent"] = self._recent.describe(stats, now)
+        return status | {"bottleneck": bottleneck(status, settings)}
