@@ -20,6 +20,7 @@ from moe_gateway.bench.client import Client
 from moe_gateway.bench.workload import wait_until_warm
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import parse_size
+from moe_gateway.control.client import Control
 
 SHORT_PROMPT = list(range(100, 132))
 _OWN_FOLDERS = (
@@ -32,6 +33,11 @@ _OWN_FOLDERS = (
 class Daemon:
     program: Confined
     client: Client
+    control: Control
+
+    def change(self, settings: Mapping[str, object]) -> None:
+        values = {key: str(value) for key, value in settings.items()}
+        self.control.ask("POST", "/settings", {"set": values}, seconds=60)
 
 
 @contextmanager
@@ -61,7 +67,7 @@ def launch(
                 wait_until_warm(client)
                 record["warm_seconds"] = time.monotonic() - start
                 record["device"] = client.status()["device"]
-            yield Daemon(program, client)
+            yield Daemon(program, client, Control(port, Path(home or fresh) / "moe-gateway"))
             with program.deadline(10):
                 record["status"] = client.status()
         finally:

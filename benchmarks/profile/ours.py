@@ -44,7 +44,7 @@ class Measurements:
     def all(self) -> None:
         """One daemon serves every measurement, unless a failed one takes it down."""
         record = self.session.record(self.name, "ours")
-        pending = [name for name in self.options.measure if name != "sweep"]
+        pending = list(self.options.measure)
         while pending:
             record.setdefault("launches", []).append(started := {})
             waiting = len(pending)
@@ -57,8 +57,6 @@ class Measurements:
                     self._measure(pending.pop(0), daemon, record)
             if len(pending) == waiting:
                 break
-        if "sweep" in self.options.measure:
-            self.sweep()
 
     def speed(self, daemon: Daemon) -> Iterator[Record]:
         runs = []
@@ -93,16 +91,20 @@ class Measurements:
         """Must not depend on limits or shares. It says most on a model without scripted routing."""
         yield {"sha256": self._run(daemon, Workload(300, 16, 48, 0), 1000)["output_sha256"]}
 
-    def sweep(self) -> None:
-        """Decoding speed by upload share. Each point is a launch of its own."""
-        for throttle, share in itertools.product(self.options.throttles, self.options.shares):
-            point = self.session.record(self.name, "sweep").setdefault(throttle, {})[share] = {}
-            settings = self.settings | THROTTLES[throttle] | {"engine.upload_share": share}
-            with (
-                self.session.step(f"{self.name}: throttle {throttle}, share {share}", point),
-                launch(self.session, settings, point) as daemon,
-            ):
-                point |= self._run(daemon, self.brief, 0)
+    def sweep(self, daemon: Daemon) -> Iterator[Record]:
+        """Decoding speed by upload share. Every point decodes the same part of the trace."""
+        points: Record = {}
+        keys = [key for throttle in THROTTLES.values() for key in throttle]
+        unthrottled = {key: self.settings.get(key, "auto") for key in keys}
+        try:
+            self._run(daemon, self.brief, self._lap())
+            for throttle, share in itertools.product(self.options.throttles, self.options.shares):
+                daemon.change(unthrottled | THROTTLES[throttle] | {"engine.upload_share": share})
+                points.setdefault(throttle, {})[share] = self._run(daemon, self.brief, self._lap())
+                yield points
+        finally:
+            share = self.settings.get("engine.upload_share", "auto")
+            daemon.change(unthrottled | {"engine.upload_share": share})
 
     def _measure(self, name: str, daemon: Daemon, record: Record) -> None:
         measure: Callable[[Daemon], Iterator[Record]] = getattr(self, name)

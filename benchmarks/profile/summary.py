@@ -26,7 +26,7 @@ def summary(results: Record) -> Iterator[str]:
             yield f"{tokens} tokens: {_brief(figures, '_tok_s', 'prompt_seconds')}"
         for extra in (extra for extra in ("sampling", "idle", "hash") if extra in ours):
             yield f"{extra}: {_brief(ours[extra], '')}"
-        for throttle, points in profile.get("sweep", {}).items():
+        for throttle, points in ours.get("sweep", {}).items():
             for share, point in points.items():
                 figures = _brief(point, "decode_tok_s", "upload_share", "vram_hit_share", "sha256")
                 yield f"throttle {throttle}, share {share}: {figures}"

@@ -42,6 +42,7 @@ static void bind_cpu(nb::module_& m) {
     using Target = std::tuple<u64, int, int, u64>;  // weights, format, rows, out
     nb::class_<Cpu>(m, "Cpu")
         .def(nb::init<int, const std::string&>())
+        .def("set_threads", [](Cpu& cpu, int threads) { cpu.pool.resize(threads); })
         .def("linear", [](Cpu& cpu, u64 x, int rows, int width, const std::vector<Target>& targets) {
             std::vector<Product> products;
             for (auto [weights, format, count, out] : targets)
@@ -109,8 +110,11 @@ static void bind_cache(nb::module_& m) {
         .def("touch", [](ExpertCache& cache, const std::vector<int>& experts, int steps_ago) {
             for (int expert : experts) cache.touch(expert, steps_ago);
         })
+        .def("prefer", &ExpertCache::prefer)
+        .def("worth_loading", &ExpertCache::worth_loading)
         .def("hold", &ExpertCache::hold)
         .def("release", &ExpertCache::release)
+        .def("spare_holds", [](const ExpertCache& cache, int expert) { return cache.spare_holds(expert); })
         .def("admit", &ExpertCache::admit)
         .def("start_moves", &ExpertCache::start_moves)
         .def("finish_moves", &ExpertCache::finish_moves)
@@ -134,6 +138,9 @@ static void bind_store(nb::module_& m) {
         .def(nb::init<Reader&, std::vector<LayerLayout>, const std::vector<u64>&, int, int>(), nb::keep_alive<1, 2>())
         .def_ro("cache", &ExpertStore::cache)
         .def_prop_ro("hits", [](const ExpertStore& s) { return Triple(s.hits.vram, s.hits.ram, s.hits.disk); })
+        .def_ro("uses", &ExpertStore::uses)
+        .def_rw("tracing", &ExpertStore::tracing)
+        .def("take_journal", [](ExpertStore& s) { return std::exchange(s.journal, {}); })
         .def("acquire", &ExpertStore::acquire)
         .def("release", &ExpertStore::release, NoGil())
         .def("locate", [](ExpertStore& store, Experts experts) {
@@ -163,6 +170,9 @@ static void bind_store(nb::module_& m) {
         .def("add_experts", [](ExpertCompute& c, int layer, u64 x, u64 u, int rows, u64 chosen, u64 weights,
                                float scale, bool decoding) {
             c.add_experts(layer, at(x), at(u), rows, at<int>(chosen), at(weights), scale, decoding);
+        }, NoGil())
+        .def("compute_some", [](ExpertCompute& c, Experts experts, u64 u, int rows, u64 chosen, u64 out) {
+            return c.compute_some(experts, at(u), rows, at<int>(chosen), at(out));
         }, NoGil())
         .def_ro("decode_bytes", &ExpertCompute::decode_bytes)
         .def_ro("decode_seconds", &ExpertCompute::decode_seconds);

@@ -7,14 +7,17 @@ namespace moe {
 // Longer than the gap between two decode steps, since waking a thread takes 50 us or more.
 constexpr double SPIN_SECONDS = 0.002;
 
-ThreadPool::ThreadPool(int threads) {
-    for (int i = 1; i < threads; i++) workers_.emplace_back([this] { work(); });
-}
+ThreadPool::ThreadPool(int threads) { resize(threads); }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { resize(1); }
+
+void ThreadPool::resize(int threads) {
     stopping_ = true;
     wake();
     for (auto& worker : workers_) worker.join();
+    workers_.clear();
+    stopping_ = false;
+    for (int i = 1; i < threads; i++) workers_.emplace_back([this] { work(); });
 }
 
 void ThreadPool::wake() {

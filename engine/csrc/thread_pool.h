@@ -11,6 +11,7 @@ public:
     explicit ThreadPool(int threads);  // the caller of `run` counts as one
     ~ThreadPool();
 
+    void resize(int threads);  // between loops
     int size() const { return int(workers_.size()) + 1; }
 
     // Calls task(0) .. task(count - 1) and returns when all have. One caller at a time.

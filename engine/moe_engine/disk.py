@@ -20,8 +20,8 @@ BUFFER_BYTES = 16 * MIB
 
 
 class Disk:
-    def __init__(self, path: Path, direct: bool = True) -> None:
-        self.reader = _native.Reader(os.fsencode(path), READ_THREADS, direct)
+    def __init__(self, path: Path, direct: bool = True, threads: int | None = None) -> None:
+        self.reader = _native.Reader(os.fsencode(path), threads or READ_THREADS, direct)
         self._memory = HostMemory()
         self._buffer = self._memory.allocate(BUFFER_BYTES).address
 

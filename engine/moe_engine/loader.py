@@ -10,11 +10,13 @@ from moe_engine.disk import Disk
 from moe_engine.embedding import Embeddings
 from moe_engine.errors import UserError
 from moe_engine.experts.host import HostExperts
+from moe_engine.experts.learning import LearnedSuite, learned_path
 from moe_engine.experts.tier import ExpertTier
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB, Memory
 from moe_engine.memory.host import HostMemory
 from moe_engine.memory.scratch import Scratch
+from moe_engine.models import approximations
 from moe_engine.models.base import Model
 from moe_engine.models.weights import load_tensor
 from moe_engine.ops.cpu import CpuOps
@@ -28,14 +30,19 @@ RAM_HEADROOM = 96 * MIB
 Progress = Callable[[str, float], None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engine:
     runner: Runner
     device: str
-    context: int
+    settings: EngineSettings  # these and the plan follow live changes
+    plan: Plan
     notes: tuple[str, ...]
     ram: Arena
     vram: Arena | None = None
+
+    @property
+    def context(self) -> int:
+        return self.plan.context
 
 
 def load_engine(
@@ -59,12 +66,16 @@ def load_engine(
     return loader.on_cpu(f"running on the CPU, because {reason}")
 
 
+def auto_threads(spare_cores: int) -> int:
+    return max(1, min(machine.physical_cores() - spare_cores, 16))
+
+
 class _Loader:
     def __init__(self, model: Model, settings: EngineSettings, progress: Progress) -> None:
         self.model, self.settings, self.progress = model, settings, progress
         self.kv = KV_FORMATS[settings.kv_type]
         self.ram_limit = machine.ram_limit(settings.ram_limit)
-        self.disk = Disk(model.file.path)
+        self.disk = Disk(model.file.path, threads=settings.read_threads)
 
     def on_cpu(self, *notes: str) -> Engine:
         model, budget = self.model, self._ram_budget()
@@ -76,7 +87,7 @@ class _Loader:
         ops = CpuOps(ram.memory, scratch, experts, self.kv)
         runner = Runner(model, ops, ram, experts, self._embeddings(plan, ram, experts))
         ram.refill()
-        return Engine(runner, "cpu", plan.context, (*notes, *plan.notes), ram)
+        return Engine(runner, "cpu", self.settings, plan, (*notes, *self._notes(plan)), ram)
 
     def on_gpu(self) -> Engine:
         from moe_engine.ops.cuda.probe import open_gpu
@@ -101,7 +112,10 @@ class _Loader:
         self.progress("setting up the expert tiers", 0.0)
         ram.refill()
         setup.vram.refill()
-        return Engine(runner, gpu.name, plan.context, plan.notes, ram, setup.vram)
+        return Engine(runner, gpu.name, self.settings, plan, self._notes(plan), ram, setup.vram)
+
+    def _notes(self, plan: Plan) -> tuple[str, ...]:
+        return (*plan.notes, *approximations(self.model))
 
     def _ram_budget(self) -> Budget:
         return Budget(
@@ -109,8 +123,9 @@ class _Loader:
         )
 
     def _experts(self, spare_cores: int) -> HostExperts:
-        threads = self.settings.threads or max(1, min(machine.physical_cores() - spare_cores, 16))
-        return HostExperts(self.model.experts, self.disk, _native.Cpu(threads, ""))
+        layout, folder = self.model.experts, self.settings.learned_dir
+        learned = LearnedSuite(learned_path(folder, self.model.file) if folder else None, layout)
+        return HostExperts(layout, self.disk, self.settings, auto_threads(spare_cores), learned)
 
     def _ram_arena(
         self,

@@ -34,11 +34,12 @@ def cgroup_ram_limit(
     return min((limit for limit in limits if limit < 1 << 60), default=None)
 
 
-def ram_limit(asked: int | None) -> int:
-    """`limits.ram` as a figure. `auto` leaves a quarter of the machine, and what is in use."""
+def ram_limit(asked: int | None, held: int = 0) -> int:
+    """`limits.ram` as a figure. `auto` leaves a quarter of the machine, and what others use:
+    `held` is what we have already."""
     memory = _sizes("/proc/meminfo")
     if asked is None:
-        available = memory["MemAvailable"]
+        available = memory["MemAvailable"] + held
         asked = min(memory["MemTotal"] * 3 // 4, available - min(GIB, available // 8))
     return min(asked, cgroup_ram_limit() or asked)
 

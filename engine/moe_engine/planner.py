@@ -12,10 +12,13 @@ from moe_engine.memory.scratch import SMALLEST_BLOCK
 from moe_engine.models.base import Model
 from moe_engine.ops.tensors import KV_FORMATS, MAX_ROWS, PAGE_TOKENS
 from moe_engine.protocol import EngineSettings
-from moe_engine.sequences import pages_per_block
+from moe_engine.sequences import pages_for, pages_per_block
 
 LEAST_CONTEXT = 1024
 SMALLEST_PASS = 64
+DRIVER_HEADROOM = 40 * MIB  # for graphs, and the tables that map pinned RAM
+SMALL_BUFFERS = 12 * MIB  # the link, a step's inputs, masks
+DESKTOP_HEADROOM = 256 * MIB  # of the free VRAM, which `auto` leaves alone
 # llguidance keeps 143 MiB for Qwen3.6's 248,320 tokens, and takes 170 MiB while it builds them.
 GRAMMAR_BYTES_PER_TOKEN = 720
 
@@ -47,22 +50,43 @@ class Plan:
     context: int
     embedding_rows: int  # that RAM holds; 0 where the output matrix is the table
     notes: tuple[str, ...]
+    ram: Budget
+    vram: Budget | None
+    ram_needs: dict[str, int]  # the least, by purpose
+    vram_needs: dict[str, int]
 
 
 class DoesNotFit(UserError):
-    def __init__(self, key: str, limit: int, needs: dict[str, int]) -> None:
+    def __init__(
+        self, key: str, limit: int, needs: dict[str, int], remedy: str = "choose a smaller model"
+    ) -> None:
         parts = ", ".join(f"{name} {mebibytes(size)}" for name, size in needs.items() if size)
         least = round_up(sum(needs.values()) + 8 * MIB, 32 * MIB) // MIB
         super().__init__(
-            f"{key} allows {mebibytes(limit)}, and this model needs {mebibytes(sum(needs.values()))} "
-            f"({parts}); set {key} to {least}MiB or more, or choose a smaller model"
+            f"{key} allows {mebibytes(limit)}, and this model needs "
+            f"{mebibytes(sum(needs.values()))} ({parts}); "
+            f"set {key} to {least}MiB or more, or {remedy}"
         )
         self.key = key
+
+
+def vram_limit(asked: int | None, usable: int) -> int:
+    """`limits.vram` as a figure. `usable` is the VRAM that other programs do not hold."""
+    return min(asked or usable - DESKTOP_HEADROOM, usable)
 
 
 def grammar_bytes(model: Model) -> int:
     """Experts have this RAM until a request first brings a grammar."""
     return model.vocab * GRAMMAR_BYTES_PER_TOKEN
+
+
+def prompts_ram(model: Model, settings: EngineSettings, context: int, ram_limit: int) -> int:
+    """`cache.prompts_ram` as a figure. Experts have whatever part of it is not in use."""
+    if settings.prompts_ram is not None:
+        return settings.prompts_ram
+    page_bytes = model.page_bytes(KV_FORMATS[settings.kv_type])
+    longest = pages_for(context) * page_bytes + 3 * model.state_bytes
+    return max(ram_limit // 12, min(longest, ram_limit // 6))
 
 
 def _mixer_floats(model: Model) -> int:
@@ -98,8 +122,15 @@ def pass_tokens(model: Model, pacing: Pacing, room: int, left: int) -> int:
     return -(-left // passes)
 
 
-def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget | None) -> Plan:
-    """Experts get what is left over, so the plan does not list them. Raises DoesNotFit."""
+def make_plan(
+    model: Model,
+    settings: EngineSettings,
+    ram: Budget,
+    vram: Budget | None,
+    loaded_rows: int | None = None,
+) -> Plan:
+    """Experts get what is left over, so the plan lists only their minimum. `loaded_rows` are the
+    embedding rows of an engine that already runs. Raises DoesNotFit."""
     pacing = GPU_PACING if vram else CPU_PACING
     page_bytes = model.page_bytes(KV_FORMATS[settings.kv_type])
     block_pages = pages_per_block(page_bytes)
@@ -113,6 +144,7 @@ def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget 
         return -(-tokens // block_tokens) * block_bytes
 
     rows = 0 if model.tied and not vram else min(CACHED_ROWS, model.vocab)
+    rows = rows if loaded_rows is None else loaded_rows
     in_ram = {
         "runtime": ram.runtime + (BUFFER_BYTES if settings.checkpoint_dir else 0),
         "grammars": grammar_bytes(model),
@@ -127,13 +159,12 @@ def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget 
         "context": kv_bytes(min(asked, LEAST_CONTEXT)),
     }
     if vram:
-        key, spare = (
-            "limits.vram",
-            _spare("limits.vram", vram.limit, {"CUDA": vram.runtime} | on_device),
-        )
+        in_vram = {"CUDA": vram.runtime} | on_device
+        key, spare = "limits.vram", _spare("limits.vram", vram.limit, in_vram)
         spare_ram = _spare("limits.ram", ram.limit, in_ram)
     else:
-        key, spare = "limits.ram", _spare("limits.ram", ram.limit, in_ram | on_device)
+        in_vram, in_ram = {}, in_ram | on_device
+        key, spare = "limits.ram", _spare("limits.ram", ram.limit, in_ram)
         spare_ram = spare
 
     notes = []
@@ -141,14 +172,13 @@ def make_plan(model: Model, settings: EngineSettings, ram: Budget, vram: Budget 
     if context < asked:
         more = kv_bytes(asked) - on_device["context"] - spare
         notes.append(
-            f"the context is {context:,} tokens instead of {asked:,}; for all of it, raise {key} by "
-            f"{mebibytes(round_up(more, MIB))}"
+            f"the context is {context:,} tokens instead of {asked:,}; for all of it, "
+            f"raise {key} by {mebibytes(round_up(more, MIB))}"
         )
-    if rows and spare_ram >= model.experts.nbytes + model.embedding.nbytes + kv_bytes(context) * (
-        not vram
-    ):
-        rows = model.vocab
-    return Plan(context, rows, tuple(notes))
+    everything = model.experts.nbytes + model.embedding.nbytes + (0 if vram else kv_bytes(context))
+    if rows and loaded_rows is None and spare_ram >= everything:
+        rows, in_ram["embeddings"] = model.vocab, model.embedding.nbytes
+    return Plan(context, rows, tuple(notes), ram, vram, in_ram, in_vram)
 
 
 def _spare(key: str, limit: int, needs: dict[str, int]) -> int:

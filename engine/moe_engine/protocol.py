@@ -297,7 +297,9 @@ class Stats(Message, frozen=True, kw_only=True):
 
 
 Command = Load | Configure | Trace | Generate | Cancel | GetStats | GetHoldings | Drop
-Event = Loading | Ready | Configured | Routing | Fatal | Progress | Token | Finished | Stats | Holdings
+Event = (
+    Loading | Ready | Configured | Routing | Fatal | Progress | Token | Finished | Stats | Holdings
+)
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M")

@@ -12,9 +12,9 @@ from moe_engine.experts.host import HostExperts
 from moe_engine.memory.arena import Arena
 from moe_engine.models.base import Model
 from moe_engine.ops.base import Ops
-from moe_engine.ops.tensors import MAX_ROWS, Tensor, Tile
+from moe_engine.ops.tensors import MAX_ROWS, SHORT_PROMPT_TOKENS, Tensor, Tile
 from moe_engine.planner import CPU_PACING, pass_tokens
-from moe_engine.protocol import ExpertStats
+from moe_engine.protocol import EngineSettings, ExpertStats
 from moe_engine.sampling import Draw, Logits, sample
 from moe_engine.sequences import Sequence, Sequences
 
@@ -45,11 +45,13 @@ class Runner:
         feed: Feed,
         after_layer: Callable[[int], None] | None = None,
         on_logits: Callable[[Logits], None] | None = None,
+        whole: int | None = None,
     ) -> None:
-        """One prompt pass. `on_logits` gets the logits of all its rows, a few at a time."""
+        """One prompt pass. `on_logits` gets the logits of all its rows, a few at a time. `whole`
+        counts the tokens of all the request's passes, which decides how the GPU rounds."""
         ops = self.ops
         self.sequences.make_room(feed.sequence, len(feed.tokens))
-        ops.decoding = False
+        ops.decoding, ops.short_prompt = False, whole is not None and whole <= SHORT_PROMPT_TOKENS
         with ops.scratch:
             x, tiles = self._embed([feed])
             self.model.forward(ops, x, tiles, after_layer)
@@ -64,7 +66,7 @@ class Runner:
         for feed in feeds:
             self.sequences.make_room(feed.sequence, len(feed.tokens))
         self._return_scratch()
-        self.experts.cache.next_step()
+        self.experts.next_step()
         self.ops.decoding = True
         tokens = self._decode(feeds, dict(zip(last_rows, draws, strict=True)))
         for feed in feeds:
@@ -80,6 +82,14 @@ class Runner:
         """Uses a moment of idle time to fill the expert tiers. False when they are full."""
         self._return_scratch()
         return self.experts.warm()
+
+    def tune(self, settings: EngineSettings) -> None:
+        """Takes the settings that change how it computes, none of which changes a result."""
+        self.experts.tune(settings)
+
+    def device_limit(self, asked: int | None) -> int:
+        """What the device can give now, of what is asked."""
+        return self.arena.limit
 
     def expert_stats(self) -> ExpertStats:
         return self.experts.stats()

@@ -20,16 +20,20 @@ from moe_engine.planner import SMALLEST_PASS, grammar_bytes, pass_scratch_bytes
 from moe_engine.protocol import (
     Cancel,
     Command,
+    Configure,
+    Configured,
     Drop,
     Finished,
     Generate,
     GetHoldings,
     GetStats,
     Stats,
+    Trace,
 )
 from moe_engine.sequences import pages_for
 from moe_engine.steering import SteeringFactory
 from moe_engine.stepper import Running, Stepper
+from moe_engine.tuner import Tuner
 
 DECODE_SHARE = 0.5  # after a pass, others decode for this part of the time that it took
 GROWTH_TOKENS = 256  # a request joins others only if all of them have room for this many more
@@ -55,6 +59,7 @@ class Scheduler:
         self._parked: list[Generation] = []  # they go on before the queue does
         self._running: list[Running] = []  # the oldest first
         self._drops: list[Drop] = []
+        self._tuner, self._changes = Tuner(engine, cache), list[Configure]()
         self._full = False  # nobody else fits until something changes
         self._decode_credit = 0.0  # seconds of steps before the next pass
         self._warming = True
@@ -62,7 +67,7 @@ class Scheduler:
 
     def seconds_until_work(self) -> float:
         busy = self._running or self._parked or self._queue or self._drops or self._warming
-        return 0 if busy else self._saver.seconds_until_work()
+        return 0 if busy or self._changes else self._saver.seconds_until_work()
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Generate):
@@ -73,6 +78,10 @@ class Scheduler:
         elif isinstance(command, Drop):
             self._drop_requests(command.session)
             self._drops.append(command)
+        elif isinstance(command, Configure):
+            self._changes.append(command)
+        elif isinstance(command, Trace):
+            self._send(self._runner.experts.tracer.collect(command))
         elif isinstance(command, GetStats):
             self._send(self._stats())
         elif isinstance(command, GetHoldings):
@@ -85,6 +94,8 @@ class Scheduler:
             self._cache.drop((drop := self._drops.pop(0)).session)
             self._send(holdings(self._cache, drop.id))
             self._warming = True
+        while self._changes:
+            self._configure(self._changes.pop(0))
         while self._admit():
             pass
         self._saver.work(idle=not self._running)
@@ -100,7 +111,21 @@ class Scheduler:
             self._release(running)
         for drop in self._drops:
             self._cache.drop(drop.session)
+        self._runner.experts.save_learned(stopping=True)
         self._saver.close()
+
+    def _configure(self, change: Configure) -> None:
+        active, arena = [running.generation for running in self._running], self._runner.arena
+        accepted = self._queue + [generation.request for generation in active + self._parked]
+        before, notes, refusal = arena.limit, [], ""
+        try:
+            notes = self._tuner.apply(change.settings, accepted, [len(g.tokens) for g in active])
+        except UserError as error:
+            refusal = str(error)
+        self._room += arena.limit - before
+        self._full, self._warming = False, True
+        context = self._engine.context
+        self._send(Configured(id=change.id, context=context, notes=notes, refusal=refusal))
 
     def _admit(self) -> bool:
         """A newcomer waits for the last one's first pass, which may hold their system prompt."""
@@ -223,6 +248,8 @@ class Scheduler:
         try:
             self._engine.ram.refill()
             self._warming = self._runner.warm()
+            if not self._warming:
+                self._runner.experts.save_learned()
         except _native.ReadError:  # the next request will report it
             self._warming = False
 
@@ -254,7 +281,10 @@ class Scheduler:
             queued=len(self._queue) + len(self._parked),
             warming=self._warming,
             decode_steps=self._stepper.steps,
+            decode_rows=self._stepper.step_rows,
             decode_seconds=self._stepper.step_seconds,
+            decode_disk_seconds=self._stepper.step_disk_seconds,
+            expert_map=self._runner.experts.places(),
             experts=self._runner.expert_stats(),
             prompts=msgspec.structs.replace(prompt_stats(self._cache), parkings=self._parkings),
             ram_limit=ram.limit,

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from moe_engine.errors import UserError
-from moe_gateway.config.sources import Assignment, load_settings, parse_assignment
+from moe_gateway.config.assignment import Assignment, parse_assignment
+from moe_gateway.config.foreign import translate_flags
+from moe_gateway.config.sources import Sources
 from moe_gateway.terminal import OneLineFormatter, printable
 from moe_gateway.worker_process import ENGINE_COMMAND
 
@@ -32,11 +34,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="moe-gateway",
         description="Serves a mixture-of-experts model through the OpenAI and Anthropic APIs.",
-        epilog="Flags override MOE_<SECTION>_<KEY> variables, which override the config file.",
+        epilog="Flags override MOE_<SECTION>_<KEY> variables, which override the config file. "
+        "llama-server's usual flags (-m, -c, -t, --alias, --api-key and others) work too.",
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="default: ~/.config/moe-gateway/config.toml"
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="TOML, or a siphon.cpp .env file; default: ~/.config/moe-gateway/config.toml",
     )
     for flag, (key, metavar, description) in _FLAGS.items():
         parser.add_argument(flag, dest=key, metavar=metavar, help=description)
@@ -51,24 +57,26 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(worker_command: Sequence[str] = ENGINE_COMMAND) -> None:
-    arguments = vars(_parser().parse_args())
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a pool that nothing here uses
     handler = logging.StreamHandler()
     handler.setFormatter(OneLineFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("moe_gateway").setLevel(logging.INFO)
     try:
-        flags = [parse_assignment(text) for text in arguments["set"]]
+        ours, flags = translate_flags(sys.argv[1:])
+        arguments = vars(_parser().parse_args(ours))
+        flags += [parse_assignment(text) for text in arguments["set"]]
         for flag, (key, _, _) in _FLAGS.items():
             if arguments[key] == "":
                 raise UserError(f"{flag} is empty; give it a value or leave it out")
             if arguments[key] is not None:
                 flags.append(Assignment(key, arguments[key], flag))
-        settings = load_settings(arguments["config"], flags)
+        sources = Sources(arguments["config"], tuple(flags))
+        settings = sources.load()
 
         from moe_gateway.launch import launch  # slow to import, so bad settings fail before it
 
-        launch(settings, worker_command)
+        launch(settings, sources, worker_command)
     except UserError as error:
         sys.exit(f"moe-gateway: {printable(str(error))}")
     except KeyboardInterrupt:

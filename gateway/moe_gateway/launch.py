@@ -9,6 +9,8 @@ from moe_gateway.addresses import base_url
 from moe_gateway.api.app import build_app
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
+from moe_gateway.config.sources import Sources
+from moe_gateway.config.suites import read_suite
 from moe_gateway.control.app import build_control_app
 from moe_gateway.control.listener import control_listener
 from moe_gateway.first_run import starter_advice, starter_model
@@ -19,19 +21,23 @@ from moe_gateway.service import Service
 from moe_gateway.sessions.registry import Sessions
 from moe_gateway.sessions.store import SessionStore
 from moe_gateway.supervisor import Supervisor
+from moe_gateway.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
 
-def launch(settings: Settings, worker_command: Sequence[str]) -> None:
+def launch(settings: Settings, sources: Sources, worker_command: Sequence[str]) -> None:
     with bind(settings.server) as listener:
+        suite = read_suite(settings.cache.suite)
         path = find_model(settings.model.path) if settings.model.path else starter_model()
         model = load_model(path, settings)
         store = SessionStore(folders.cache_dir() / "sessions", model.text_key())
         sessions = Sessions(
             store if settings.cache.prompts_disk != 0 else None, settings.model.context
         )
-        supervisor = Supervisor(worker_command, settings.for_engine(str(path), settled_footprint()))
+        supervisor = Supervisor(
+            worker_command, settings.for_engine(str(path), settled_footprint(), suite)
+        )
         service = Service(settings, model, supervisor, sessions)
         url = base_url(*listener.getsockname()[:2])
 
@@ -44,5 +50,7 @@ def launch(settings: Settings, worker_command: Sequence[str]) -> None:
 
         with control_listener(listener.getsockname()[1]) as control:
             apps = {listener: build_app(service)}
-            apps |= {control: build_control_app(service)} if control else {}
+            apps |= (
+                {control: build_control_app(service, Tuner(service, sources))} if control else {}
+            )
             asyncio.run(serve(service, apps, announce))

@@ -112,8 +112,8 @@ class Supervisor:
         return answer
 
     async def trace(self, on: bool) -> protocol.Routing | None:
-        answer: protocol.Routing | None
-        answer = await self._ask(protocol.Trace(id=next(self._ids), on=on), None)
+        question = protocol.Trace(id=next(self._ids), on=on)
+        answer: protocol.Routing | None = await self._ask(question, None)
         return answer
 
     async def _ask(self, question: Question, seconds: float | None) -> Any:

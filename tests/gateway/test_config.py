@@ -7,9 +7,10 @@ import pytest
 from moe_engine.errors import UserError
 from moe_engine.protocol import EngineSettings
 from moe_gateway.config import folders
+from moe_gateway.config.assignment import parse_assignment
 from moe_gateway.config.settings import KEYS, Settings
 from moe_gateway.config.sizes import parse_size
-from moe_gateway.config.sources import load_settings, parse_assignment
+from moe_gateway.config.sources import load_settings
 
 GIB = 1 << 30
 TEXT = '[limits]\nram = "8GiB"  # é\n[model]\npath = "~/mödels/a b.gguf"\ncontext = 4096\n'
@@ -69,8 +70,9 @@ def test_every_engine_setting_can_be_reached():
         *("model.context=512", "model.kv_type=F16", "engine.device=cpu", "engine.threads=3"),
         *("engine.upload_share=0.25", "engine.bus_limit=3GB/s"),
         *("cache.prompts_ram=1G", "cache.prompts_disk=0"),
+        *("model.experts_used=2", "engine.read_threads=3"),
     )
-    engine, defaults = settings.for_engine("m", 7), EngineSettings(model_path="")
+    engine, defaults = settings.for_engine("m", 7, [(0, 1)]), EngineSettings(model_path="")
     assert all(getattr(engine, f) != getattr(defaults, f) for f in engine.__struct_fields__)
     assert (engine.ram_limit, engine.vram_limit) == (6 * GIB, 4 * GIB)
     assert (engine.experts_ram, engine.experts_vram, engine.bus_limit) == (2 * GIB, 0, 3e9)

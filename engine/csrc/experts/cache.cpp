@@ -9,22 +9,28 @@ constexpr double HALF_LIFE = 8;
 // A promotion must be twice as hot as what it replaces, or it would not repay its bus time.
 constexpr double PROMOTION_MARGIN = 1;
 constexpr int MOST_WRITTEN_BACK = 64;  // each costs a RAM slot
+// Unused experts are far colder than any used one. A suite's lie between these two heats.
+constexpr double UNUSED = -1000, BEST_UNUSED = -600;
+constexpr double STALE_HALF_LIVES = 32;
 
 ExpertCache::ExpertCache(const std::vector<int>& pool_of_layer, const std::vector<u64>& slot_bytes,
                          int experts_per_layer, int working_slots)
-    : working_slots_(working_slots) {
+    : layers_(pool_of_layer.size()), per_layer_(experts_per_layer), working_slots_(working_slots) {
     for (u64 bytes : slot_bytes) pools_.push_back({.slot_bytes = bytes});
-    int layers = pool_of_layer.size();
-    for (int layer = 0; layer < layers; layer++)
+    for (int layer = 0; layer < layers_; layer++)
         for (int index = 0; index < experts_per_layer; index++) {
-            // Unused experts have a fixed order, so a prompt that sweeps through them all keeps
-            // replacing the same few instead of flushing RAM.
-            double heat = -1000 - 1e-5 * (index * layers + layer);
+            double heat = unused_heat(entries_.size());
             Pool& pool = pools_.at(pool_of_layer[layer]);
             pool.experts++;
             pool.at[NOWHERE].insert({heat, int(entries_.size())});
             entries_.push_back({pool_of_layer[layer], heat});
         }
+}
+
+// Unused experts have a fixed order, so a prompt that sweeps through them all keeps replacing the
+// same few instead of flushing RAM.
+double ExpertCache::unused_heat(int expert) const {
+    return UNUSED - 1e-5 * (expert % per_layer_ * layers_ + expert / per_layer_);
 }
 
 int ExpertCache::slot_count(Tier tier) const {
@@ -64,6 +70,16 @@ void ExpertCache::next_step() { step_++; }
 void ExpertCache::touch(int expert, int steps_ago) {
     double now = (double(step_) - steps_ago) / HALF_LIFE;
     update(expert, [&](Entry& e) { e.heat = std::max(e.heat, now) + log2(1 + exp2(-fabs(e.heat - now))); });
+}
+
+void ExpertCache::prefer(const std::vector<int>& experts) {
+    std::vector<double> heats(entries_.size());
+    for (size_t expert = 0; expert < heats.size(); expert++) heats[expert] = unused_heat(expert);
+    for (size_t rank = experts.size(); rank-- > 0;)
+        heats.at(experts[rank]) = BEST_UNUSED - (BEST_UNUSED - UNUSED) * rank / experts.size();
+    for (size_t expert = 0; expert < heats.size(); expert++)
+        if (heat(expert) < step_ / HALF_LIFE - STALE_HALF_LIVES)
+            update(expert, [&](Entry& e) { e.heat = heats[expert]; });
 }
 
 int ExpertCache::coldest(const Ranking& ranking) const {
@@ -142,7 +158,15 @@ std::vector<int> ExpertCache::worth_loading(int most) const {
         int room = pool.free[RAM].size();
         for (auto it = pool.at[BOTH].rbegin(); room < most && it != pool.at[BOTH].rend(); ++it)
             room += it->first > pool.cold_line;
-        for (auto it = pool.at[NOWHERE].rbegin(); room > 0 && it != pool.at[NOWHERE].rend(); ++it, room--) {
+        auto rival = pool.at[ONLY_RAM].begin();
+        auto beats_rival = [&](double heat) {
+            // Only a use or a suite is a reason to replace one expert with another.
+            if (rival == pool.at[ONLY_RAM].end() || heat <= UNUSED) return false;
+            double other = (rival++)->first;
+            return other <= BEST_UNUSED && other < heat;
+        };
+        for (auto it = pool.at[NOWHERE].rbegin(); it != pool.at[NOWHERE].rend(); ++it, room--) {
+            if (room <= 0 && !beats_rival(it->first)) break;
             if (int(experts.size()) == most) return experts;
             experts.push_back(it->second);
         }
@@ -163,7 +187,7 @@ bool ExpertCache::start_move(int expert, Tier to) {
 std::vector<Move> ExpertCache::start_moves(double bytes_up, double bytes_down) {
     if (!moves_.empty()) return {};
     for (Pool& pool : pools_) {
-        int ram_room = pool.slots[RAM] >= pool.experts ? pool.experts : pool.slots[RAM] - working_slots_;
+        int ram_room = spare_holds(pool);
         double part = double(pool.experts) / entries_.size() / pool.slot_bytes;
 
         int reserve = std::clamp(pool.slots[VRAM] / 16, 1, MOST_WRITTEN_BACK) - int(pool.free[VRAM].size());

@@ -42,15 +42,19 @@ public:
     void next_step();
     void touch(int expert, int steps_ago = 0);
 
+    // Ranks the experts that have not been used lately: these first, and in this order.
+    void prefer(const std::vector<int>& experts);
+
     // A held expert is not evicted. Holds nest.
     void hold(int expert) { entries_[expert].holds++; }
     void release(int expert) { entries_[expert].holds--; }
+    int spare_holds(int expert) const { return spare_holds(pools_[pool_of(expert)]); }
 
     // Gives the expert a slot that the caller must fill, or NO_SLOT if nothing can make way.
     int admit(Tier tier, int expert);
     void drop(Tier tier, int expert);
 
-    // The hottest uncached experts for which RAM has room without losing any other.
+    // The hottest uncached experts for which RAM has room, at the cost of unused ones at most.
     std::vector<int> worth_loading(int most) const;
 
     // Promotions and write-backs for the bus's idle time. They count from `finish_moves` on.
@@ -84,6 +88,12 @@ private:
         double cold_line = -INFINITY;  // VRAM's experts up to this heat keep a copy in RAM
     };
 
+    double unused_heat(int expert) const;
+    // How many of a pool's experts may be held in RAM beside the working set.
+    int spare_holds(const Pool& pool) const {
+        return pool.slots[RAM] >= pool.experts ? pool.experts : pool.slots[RAM] - working_slots_;
+    }
+
     Place place(int expert) const;
     template <class Change>
     void update(int expert, Change change);
@@ -99,7 +109,7 @@ private:
     std::vector<Entry> entries_;
     std::vector<Pool> pools_;
     std::vector<Move> moves_;
-    int working_slots_;
+    int layers_, per_layer_, working_slots_;
     u64 step_ = 0;
 };
 

@@ -11,6 +11,7 @@ static std::vector<int> pools_of(const std::vector<LayerLayout>& layers) {
 ExpertStore::ExpertStore(Reader& reader, std::vector<LayerLayout> layers,
                          const std::vector<u64>& slot_bytes, int experts_per_layer, int working_slots)
     : cache(pools_of(layers), slot_bytes, experts_per_layer, working_slots),
+      uses(layers.size() * experts_per_layer),
       experts_per_layer(experts_per_layer),
       reader_(reader),
       layers_(std::move(layers)),
@@ -33,6 +34,8 @@ Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
 }
 
 void ExpertStore::count_hit(int expert) {
+    uses[expert]++;
+    if (tracing) journal.push_back(expert);
     if (cache.slot(VRAM, expert) != NO_SLOT) hits.vram++;
     else if (cache.slot(RAM, expert) != NO_SLOT) hits.ram++;
     else hits.disk++;

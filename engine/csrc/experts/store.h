@@ -42,6 +42,9 @@ public:
 
     ExpertCache cache;
     Hits hits;
+    std::vector<u64> uses;     // by expert, while decoding
+    std::vector<int> journal;  // of those uses, while `tracing`
+    bool tracing = false;
     const int experts_per_layer;
 
     const LayerLayout& layout(int expert) const { return layers_.at(expert / experts_per_layer); }

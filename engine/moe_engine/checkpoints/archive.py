@@ -54,7 +54,6 @@ class Archive:
             if not self._folder.claim():
                 return self._complain("another moe-gateway is using it")
             found, self._neighbours = self._folder.scan(), self._folder.neighbours()
-            free = shutil.disk_usage(self._folder.path).free
         except OSError as error:
             self._folder.close()
             return self._complain(f"{error.strerror}; check that folder")
@@ -69,8 +68,16 @@ class Archive:
                 self._tree.insert(checkpoint, tokens)
         for twin in twins:
             self.erase(twin)
-        if self._asked is None:
-            self.budget = min(AUTO_BYTES, (free + self.nbytes) // 4)
+        self.resize(self._asked)
+
+    def resize(self, budget: int | None) -> None:
+        self.finish()
+        self._asked, self.budget = budget, budget or 0
+        if budget is None:
+            with contextlib.suppress(OSError):
+                self.budget = AUTO_BYTES
+                free = shutil.disk_usage(self._folder.path).free
+                self.budget = min(AUTO_BYTES, (free + self.nbytes) // 4)
         self._make_room(())
 
     def begin(self, checkpoint: Checkpoint, protected: Collection[Checkpoint]) -> bool:
@@ -103,6 +110,10 @@ class Archive:
     def finish(self) -> None:
         while self.writing:
             self.advance(None)
+
+    def settle(self) -> None:
+        """Returns once the files of what has been erased are gone."""
+        self._files.settle()
 
     def read(self, targets: dict[Blob, int]) -> None:
         """Raises Unusable, after erasing every checkpoint that needs a damaged file."""
@@ -150,7 +161,7 @@ class Archive:
 
     def erase_neighbours(self) -> None:
         while self._neighbours:
-            delete_unless_in_use(self._neighbours.popitem()[0])
+            self._files.in_background(delete_unless_in_use, self._neighbours.popitem()[0])
 
     def close(self) -> None:
         if self.writing:
@@ -185,7 +196,7 @@ class Archive:
         now = time.time()
         while self.nbytes > self.budget and self._neighbours:
             oldest = next(iter(self._neighbours))
-            delete_unless_in_use(oldest)
+            self._files.in_background(delete_unless_in_use, oldest)
             del self._neighbours[oldest]
         while self.nbytes > self.budget or len(self._manifest_bytes) > MOST_CHECKPOINTS:
             spare = [c for c in self._manifest_bytes if c.saved and c not in protected]

@@ -23,7 +23,7 @@ class Residents:
     ) -> None:
         self.device, self.ram, self.budget = device, ram, budget
         self.protected: Collection[Checkpoint] = ()
-        self._tree, self._archive = tree, archive
+        self._tree, self.archive = tree, archive
 
     def hold(self, checkpoint: Checkpoint) -> None:
         checkpoint.resident = True
@@ -107,7 +107,7 @@ class Residents:
         """The least valuable of them goes: to disk if it is likely to be wanted."""
         if not candidates:
             return False
-        now, archive = time.time(), self._archive
+        now, archive = time.time(), self.archive
         victim = min(candidates, key=lambda c: (c in self.protected, worth_in_memory(c, now)))
         if archive and not victim.saved:
             wanted = is_likely(victim) or victim in self.protected

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 
+from moe_engine.checkpoints.archive import Archive
 from moe_engine.checkpoints.cache import PromptCache
 from moe_engine.checkpoints.policy import last_saves, save_at
 from moe_engine.checkpoints.tree import Checkpoint
@@ -18,12 +19,16 @@ STOP_SECONDS = 12
 
 class Saver:
     def __init__(self, cache: PromptCache) -> None:
-        self._cache, self._archive = cache, cache.archive
+        self._cache = cache
         self._tried: set[Checkpoint] = set()  # once each, or two could evict each other for ever
         self._seen = -1
         self._next: Checkpoint | None = None
         self._due = math.inf
         self._copied_at = 0.0
+
+    @property
+    def _archive(self) -> Archive | None:
+        return self._cache.archive
 
     def seconds_until_work(self) -> float:
         """If no request comes."""

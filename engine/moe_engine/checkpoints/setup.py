@@ -13,25 +13,40 @@ from moe_engine.checkpoints.identity import numbers_key
 from moe_engine.checkpoints.residents import Residents
 from moe_engine.checkpoints.tree import PrefixTree
 from moe_engine.loader import Engine
+from moe_engine.planner import prompts_ram
 from moe_engine.protocol import EngineSettings
-from moe_engine.sequences import Pages, pages_for
+from moe_engine.sequences import Pages
 
 
 def build_cache(engine: Engine, settings: EngineSettings) -> PromptCache:
     sequences, tree = engine.runner.sequences, PrefixTree()
-    page_bytes, state_bytes = sequences.pages.page_bytes, sequences.state_bytes
     device = ram = Tier("vram" if engine.vram else "ram", engine.runner.arena, sequences.pages)
     if engine.vram:
-        ram = Tier("ram", engine.ram, Pages(engine.ram, page_bytes, "prompts"))
-    archive = None
-    if settings.checkpoint_dir and settings.prompts_disk != 0:
-        key = numbers_key(engine.runner.model.file, settings.kv_type, engine.device)
-        folder = Folder(Path(settings.checkpoint_dir), key, page_bytes, state_bytes)
-        files = BlobFiles(folder.path, engine.ram, device.arena.memory)
-        archive = Archive(tree, folder, files, settings.prompts_disk)
-        archive.open()
-    budget = settings.prompts_ram
-    if budget is None:
-        longest = pages_for(engine.context) * page_bytes + 3 * state_bytes
-        budget = max(engine.ram.limit // 12, min(longest, engine.ram.limit // 6))
+        ram = Tier("ram", engine.ram, Pages(engine.ram, sequences.pages.page_bytes, "prompts"))
+    archive = _open_archive(engine, settings, tree)
+    budget = prompts_ram(engine.runner.model, settings, engine.context, engine.ram.limit)
     return PromptCache(sequences, tree, Residents(tree, device, ram, budget, archive), archive)
+
+
+def resize_cache(cache: PromptCache, engine: Engine, new: EngineSettings, ram_limit: int) -> None:
+    """Raises OutOfMemory before it has changed anything."""
+    if not cache.archive:
+        cache.archive = cache.residents.archive = _open_archive(engine, new, cache.tree)
+    elif new.prompts_disk != engine.settings.prompts_disk:
+        cache.archive.resize(new.prompts_disk)
+    cache.residents.budget = prompts_ram(engine.runner.model, new, engine.context, ram_limit)
+    cache.residents.fit()
+    cache.changes += 1
+
+
+def _open_archive(engine: Engine, settings: EngineSettings, tree: PrefixTree) -> Archive | None:
+    if not settings.checkpoint_dir or settings.prompts_disk == 0:
+        return None
+    sequences = engine.runner.sequences
+    page_bytes, state_bytes = sequences.pages.page_bytes, sequences.state_bytes
+    key = numbers_key(engine.runner.model.file, settings.kv_type, engine.device)
+    folder = Folder(Path(settings.checkpoint_dir), key, page_bytes, state_bytes)
+    files = BlobFiles(folder.path, engine.ram, engine.runner.arena.memory)
+    archive = Archive(tree, folder, files, settings.prompts_disk)
+    archive.open()
+    return archive

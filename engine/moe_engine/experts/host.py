@@ -2,36 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine import _native
 from moe_engine.disk import Disk
 from moe_engine.experts.layout import ExpertLayout
-from moe_engine.protocol import ExpertStats
+from moe_engine.experts.learning import LearnedSuite
+from moe_engine.experts.suite import expert_ids
+from moe_engine.experts.tracing import Tracer
+from moe_engine.protocol import EngineSettings, ExpertStats
 
 SEEDING_TOKENS = 16
 WARMED_AT_ONCE = 16  # about 16 ms of reading, which is what a new request may have to wait
 
 
 class HostExperts:
-    def __init__(self, layout: ExpertLayout, disk: Disk, cpu: Any) -> None:
-        self.layout, self.disk, self.cpu = layout, disk, cpu
+    def __init__(
+        self,
+        layout: ExpertLayout,
+        disk: Disk,
+        settings: EngineSettings,
+        auto_threads: int,
+        learned: LearnedSuite,
+    ) -> None:
+        self.layout, self.disk = layout, disk
+        self._settings, self._auto_threads = settings, auto_threads
+        self.cpu = _native.Cpu(settings.threads or auto_threads, "")
         self.store = layout.create_store(disk.reader)
         self.cache = self.store.cache
-        self.compute = _native.ExpertCompute(cpu, self.store, layout.used)
+        self.compute = _native.ExpertCompute(self.cpu, self.store, layout.used)
+        self.tracer, self._learned = Tracer(layout, self.store), learned
+        self._prefer(settings.suite)
+
+    def tune(self, settings: EngineSettings) -> None:
+        if settings.threads != self._settings.threads:
+            self.cpu.set_threads(settings.threads or self._auto_threads)
+        if settings.suite != self._settings.suite:
+            self._prefer(settings.suite)
+        self._settings = settings
+
+    def next_step(self) -> None:
+        self.tracer.end_step()
+        self.cache.next_step()
+
+    def save_learned(self, stopping: bool = False) -> None:
+        self._learned.save(self.store.uses, stopping)
 
     def seed(self, layer: int, chosen: NDArray[np.int32]) -> None:
         """Lets the end of a prompt, and only the end, count as recent use."""
-        recent = chosen[: -SEEDING_TOKENS - 1 : -1] + layer * self.layout.per_layer
-        for steps_ago, experts in enumerate(recent.tolist()):
+        recent = (chosen[: -SEEDING_TOKENS - 1 : -1] + layer * self.layout.per_layer).tolist()
+        self.tracer.sweep(layer, chosen, recent)
+        for steps_ago, experts in enumerate(recent):
             self.cache.touch(experts, steps_ago)
 
     def warm(self) -> bool:
         """Fills some free slots. False when there was nothing left to do."""
         return bool(self.store.warm(WARMED_AT_ONCE))
+
+    def places(self) -> list[bytes]:
+        """For `Stats.expert_map`."""
+        places, width = self.cache.places(), self.layout.per_layer
+        return [places[start : start + width] for start in range(0, len(places), width)]
+
+    def _prefer(self, suite: list[tuple[int, int]]) -> None:
+        """The learned suite ranks the experts that this one leaves out."""
+        ranked = [*suite, *self._learned.entries(self.store.uses)]
+        ids = expert_ids(ranked, len(self.layout.layers), self.layout.per_layer)
+        self.cache.prefer(list(dict.fromkeys(ids)))
 
     def stats(self) -> ExpertStats:
         vram_hits, ram_hits, disk_hits = self.store.hits

@@ -49,6 +49,10 @@ class LayerExperts:
         return self.gate, self.up, self.down
 
     @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
     def slot_bytes(self) -> int:
         return sum(part.slot_bytes for part in self.parts)
 

@@ -26,7 +26,7 @@ class ExpertTier:
         settle: Callable[[], None] = lambda: None,
     ) -> None:
         self._store, self._tier, self._pools = store, tier, pools
-        self._memory, self._cap, self._settle = memory, cap, settle
+        self._memory, self.cap, self._settle = memory, cap, settle
         self._segments: list[list[tuple[Block, int]]] = [[] for _ in pools]
         self._slots = [0] * len(pools)
         self._least = [pool.least_ram_slots * (tier == _native.Tier.RAM) for pool in pools]
@@ -39,7 +39,7 @@ class ExpertTier:
 
     def shrink(self, nbytes: int) -> None:
         self._settle()
-        while self.nbytes > nbytes:
+        while self.nbytes > self._capped(nbytes):
             spare = [i for i, slots in enumerate(self._slots) if slots > self._least[i]]
             if not spare:
                 return
@@ -52,7 +52,7 @@ class ExpertTier:
 
     def grow(self, nbytes: int) -> None:
         self._settle()
-        limit = nbytes if self._cap is None else min(nbytes, self._cap)
+        limit = self._capped(nbytes)
         growing = set(range(len(self._pools)))
         while growing:
             index = min(growing, key=self._fullness)
@@ -67,6 +67,9 @@ class ExpertTier:
                 return
             if slots < self._segment_slots[index]:
                 growing.remove(index)
+
+    def _capped(self, nbytes: int) -> int:
+        return nbytes if self.cap is None else min(nbytes, self.cap)
 
     def _fullness(self, index: int) -> float:
         return self._slots[index] / self._pools[index].experts

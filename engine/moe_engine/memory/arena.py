@@ -79,6 +79,13 @@ class Arena:
         self.memory.free(block)
         self.reserve(self._purposes.pop(block.address), -block.nbytes)
 
+    def resize(self, limit: int) -> None:
+        """The lender takes or gives the difference, which must be available."""
+        self.limit, self._has_slack = limit, True
+        if self.lender:
+            self.lender.shrink(self.lender.nbytes + self.free_bytes)
+        self.refill()
+
     def refill(self) -> None:
         """Hands what has been freed back to the lender."""
         if self.lender and self._has_slack:

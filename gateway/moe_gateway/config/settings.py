@@ -1,13 +1,15 @@
 """Every setting, with its type and default. None stands for `auto`."""
 
+import json
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from moe_engine.protocol import Device, EngineSettings, KvType
 from moe_gateway.config import folders
-from moe_gateway.config.sizes import parse_size
+from moe_gateway.config.sizes import exact_size, parse_size
 from moe_gateway.json_input import parse_json
 
 
@@ -85,6 +87,7 @@ class ModelSection(Section):
     alias: str = ""
     context: Annotated[int, Field(ge=16, le=1 << 24)] = 65_536
     kv_type: Annotated[KvType, Word] = "q8_0"
+    experts_used: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     chat_template: FileName = ""
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_table)] = {}
 
@@ -99,12 +102,14 @@ class CacheSection(Section):
     experts_vram: Annotated[Size | None, Auto] = None
     prompts_ram: Annotated[Size | None, Auto] = None
     prompts_disk: Annotated[Size | None, Auto] = None
+    suite: FileName = ""
 
 
 class EngineSection(Section):
     device: Annotated[Device, Word] = "auto"
     sandbox: bool = True
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
+    read_threads: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, Auto] = None
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
 
@@ -132,7 +137,21 @@ class Settings(Section):
     reasoning: ReasoningSection = ReasoningSection()
     sampling: SamplingSection = SamplingSection()
 
-    def for_engine(self, model_path: str, gateway_ram: int) -> EngineSettings:
+    def value(self, key: str) -> Any:
+        section, name = key.split(".")
+        return getattr(getattr(self, section), name)
+
+    def shown(self) -> dict[str, Any]:
+        """Every value by its key, with the API keys hidden."""
+        hidden = ["(hidden)"] * len(self.server.api_key)
+        return {key: self.value(key) for key in KEYS} | {"server.api_key": hidden}
+
+    def text(self, key: str) -> str:
+        return as_text(key, self.shown()[key])
+
+    def for_engine(
+        self, model_path: str, gateway_ram: int, suite: Sequence[tuple[int, int]] = ()
+    ) -> EngineSettings:
         return EngineSettings(
             model_path=model_path,
             cache_dir=str(folders.cache_dir()),
@@ -146,7 +165,11 @@ class Settings(Section):
             experts_vram=self.cache.experts_vram,
             prompts_ram=self.cache.prompts_ram,
             prompts_disk=self.cache.prompts_disk,
+            suite=list(suite),
+            learned_dir=str(folders.cache_dir() / "suites"),
             context=self.model.context,
+            experts_used=self.model.experts_used,
+            read_threads=self.engine.read_threads,
             kv_type=self.model.kv_type,
             threads=self.engine.threads,
             upload_share=self.engine.upload_share,
@@ -155,3 +178,20 @@ class Settings(Section):
 
 
 KEYS = tuple(f"{name}.{key}" for name, section in Settings() for key in type(section).model_fields)
+_LIVE = ("limits.", "cache.", "reasoning.", "engine.threads", "engine.upload_", "engine.bus_")
+LIVE_KEYS = tuple(key for key in KEYS if key.startswith(_LIVE))  # the rest need a restart
+
+
+def is_size(key: str) -> bool:
+    return key.endswith(("ram", "_disk", "max_body", "bus_limit"))
+
+
+def as_text(key: str, value: Any) -> str:
+    """As `set` would take it."""
+    if value is None:
+        return "auto"
+    if isinstance(value, list | tuple):
+        return ",".join(value)
+    if is_size(key):
+        return exact_size(value)
+    return value if isinstance(value, str) else json.dumps(value, default=str)

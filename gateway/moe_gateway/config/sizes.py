@@ -17,6 +17,14 @@ def parse_size(text: str) -> int:
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
 
 
+def exact_size(size: int) -> str:
+    """Text that `parse_size` reads as the same size."""
+    for unit, factor in (("GiB", 1 << 30), ("GB", 10**9), ("MiB", 1 << 20), ("MB", 10**6)):
+        if size and size % factor == 0:
+            return f"{size // factor}{unit}"
+    return f"{size}B" if size else "0"
+
+
 def format_size(size: int) -> str:
     for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size >= 1 << power:

@@ -13,27 +13,35 @@ from pydantic import ValidationError
 
 from moe_engine.errors import UserError
 from moe_gateway.config import folders
+from moe_gateway.config.assignment import Assignment
+from moe_gateway.config.env_file import from_env_file, is_env_file
 from moe_gateway.config.settings import KEYS, Settings
 from moe_gateway.config.text_file import read_text_file
 
 log = logging.getLogger(__name__)
 
-_FILE_KEYS = ("model.path", "model.chat_template")
+FILE_KEYS = ("model.path", "model.chat_template", "cache.suite")
 _VARIABLES = {"MOE_" + key.replace(".", "_").upper(): key for key in KEYS}
 
 
 @dataclass(frozen=True)
-class Assignment:
-    key: str
-    value: Any
-    source: str  # for messages: a file, a variable or a flag
+class Sources:
+    """What a gateway was started with. A reload reads the same again."""
 
+    file: Path | None = None
+    flags: tuple[Assignment, ...] = ()
 
-def parse_assignment(text: str) -> Assignment:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise UserError(f"--set {key!r} has no value; write KEY=VALUE, as in limits.ram=8GiB")
-    return Assignment(key.strip(), value, "--set")
+    @property
+    def path(self) -> Path:
+        return _config_path(self.file)
+
+    def load(self) -> Settings:
+        return load_settings(self.file, self.flags)
+
+    def overridden(self) -> dict[str, str]:
+        """The keys that the file does not decide, with what does."""
+        variables = {key: name for name, key in _VARIABLES.items() if os.environ.get(name)}
+        return variables | {flag.key: flag.source for flag in self.flags}
 
 
 def load_settings(
@@ -42,16 +50,38 @@ def load_settings(
     environment: Mapping[str, str] = os.environ,
 ) -> Settings:
     """`file` must exist if it is given; the default one need not."""
-    path = Path(os.path.expanduser(file)) if file else folders.config_file()
-    from_file = _from_file(path) if file or os.path.exists(path) else ()
-    chosen = {a.key: a for a in (*from_file, *_from_environment(environment), *flags)}
+    path = _config_path(file)
+    from_file: Iterable[Assignment] = ()
+    if is_env_file(path):
+        from_file = from_env_file(path, read_text_file(path), environment)
+    elif file or os.path.exists(path):
+        from_file = _from_file(path)
+    return _validated((*from_file, *_from_environment(environment), *flags))
+
+
+def changed_settings(settings: Settings, changes: Iterable[Assignment]) -> Settings:
+    changes = list(changes)
+    checked, sections = _validated(changes), dict(settings)
+    for key in (change.key for change in changes):
+        section, name = key.split(".")
+        sections[section] = sections[section].model_copy(update={name: checked.value(key)})
+    return settings.model_copy(update=sections)
+
+
+def unknown_key(key: str) -> str:
+    return f"there is no setting {key!r}; {_nearest(key)}"
+
+
+def _config_path(file: Path | None) -> Path:
+    return Path(os.path.expanduser(file)).absolute() if file else folders.config_file()
+
+
+def _validated(assignments: Iterable[Assignment]) -> Settings:
+    chosen = {assignment.key: assignment for assignment in assignments}
     sections: dict[str, dict[str, Any]] = {}
     for assignment in chosen.values():
         if assignment.key not in KEYS:
-            raise UserError(
-                f"{assignment.source}: there is no setting {assignment.key!r}; "
-                + _nearest(assignment.key)
-            )
+            raise UserError(f"{assignment.source}: {unknown_key(assignment.key)}")
         section, name = assignment.key.split(".")
         sections.setdefault(section, {})[name] = assignment.value
     try:
@@ -77,8 +107,8 @@ def _from_file(path: Path) -> Iterator[Assignment]:
             continue
         for name, value in table.items():
             key = f"{section}.{name}"
-            if key in _FILE_KEYS and isinstance(value, str) and value.strip():
-                value = _beside(path, value.strip())
+            if key in FILE_KEYS and isinstance(value, str) and value.strip():
+                value = _beside(path, value.strip(), may_be_name=key == "model.path")
             yield Assignment(key, value, str(path))
 
 
@@ -89,10 +119,10 @@ def _parse_toml(text: str) -> dict[str, Any]:
         return tomllib.loads(text.replace("\xa0", " "))
 
 
-def _beside(config: Path, name: str) -> str:
+def _beside(config: Path, name: str, may_be_name: bool) -> str:
     """Relative paths start at the config's folder. A bare name that is not there stays a name."""
     path = config.parent / os.path.expanduser(name)
-    return str(path) if "/" in name or os.path.exists(path) else name
+    return str(path) if "/" in name or os.path.exists(path) or not may_be_name else name
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:

@@ -9,10 +9,12 @@ from starlette.types import ASGIApp
 
 from moe_engine.errors import UserError
 from moe_gateway.api.errors import json_response
+from moe_gateway.control.tuning import tuning_routes
 from moe_gateway.service import Service
+from moe_gateway.tuner import Tuner
 
 
-def build_control_app(service: Service) -> ASGIApp:
+def build_control_app(service: Service, tuner: Tuner) -> ASGIApp:
     async def status(_: Request) -> Response:
         return json_response(await service.status())
 
@@ -29,6 +31,7 @@ def build_control_app(service: Service) -> ASGIApp:
 
     routes = [
         Route("/status", status),
+        *tuning_routes(tuner, service.supervisor),
         Route("/sessions", sessions),
         Route("/sessions/cancel", cancel, methods=["POST"]),
         Route("/sessions/drop", drop, methods=["POST"]),

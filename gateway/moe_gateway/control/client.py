@@ -12,6 +12,10 @@ from moe_gateway.control.address import SUFFIX, connect, is_live, socket_path
 ANSWER_SECONDS = 10
 
 
+class Refusal(UserError):
+    """The gateway has answered, and done nothing."""
+
+
 class Control:
     """Finds the gateway anew for each request, so that it outlives a restart."""
 
@@ -34,14 +38,17 @@ class Control:
         finally:
             connection.close()
         if response.status >= 400:
-            raise UserError(answer["error"])
+            raise Refusal(answer["error"])
         return answer
+
+    def sockets(self) -> list[Path]:
+        """Of the gateways that are running."""
+        return sorted(filter(is_live, self._folder.glob(f"*{SUFFIX}")))
 
     def _find(self) -> Path:
         if self._port is not None:
             return socket_path(self._folder, self._port)
-        folder = self._folder
-        live = sorted(filter(is_live, folder.glob(f"*{SUFFIX}")))
+        folder, live = self._folder, self.sockets()
         if not live:
             raise UserError(f"no gateway has a control socket in {folder}; start moe-gateway")
         if len(live) > 1:

@@ -5,8 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import settings
-from moe_gateway.ctl import bench, connect, parse, sessions, status
+from moe_gateway.ctl import bench, connect, parse, sessions, settings, status
 
 __all__ = ["main"]
 

@@ -28,14 +28,24 @@ class Link:
         self.state = vram.allocate("CUDA", _native.PLAN_BYTES + 64).address  # `Link` in link.cuh
         vram.memory.zero(self.state, _native.PLAN_BYTES + 64)
         self.timeout_ns = int(TIMEOUT_SECONDS * 1e9)
-        self.bus_ns_per_byte = 1e9 / settings.bus_limit if settings.bus_limit else 0.0
-        share = -1.0 if settings.upload_share is None else settings.upload_share
         self.service = _native.ExpertService(
-            host.cpu, host.store, host.compute, mailbox.address, layout.used, share, TIMEOUT_SECONDS
+            host.cpu, host.store, host.compute, mailbox.address, layout.used, -1.0, TIMEOUT_SECONDS
         )
+        self._tuned: object = None
+        self.tune(settings)
         self._streams = self._gpu.new_stream(), self._gpu.new_stream()  # up and down
         self._moving = False
         self._uploaded_bytes = 0
+
+    def tune(self, settings: EngineSettings) -> None:
+        """A change also forgets the rates that were measured before it."""
+        self.upload_share = settings.upload_share
+        self.bus_ns_per_byte = 1e9 / settings.bus_limit if settings.bus_limit else 0.0
+        if (tuned := (settings.upload_share, settings.bus_limit, settings.threads)) != self._tuned:
+            self.service.split.restart(
+                -1.0 if settings.upload_share is None else settings.upload_share
+            )
+            self._tuned = tuned
 
     def plan_moves(self, step_seconds: float) -> list[tuple[bool, Copy]]:
         """Chooses the promotions and write-backs that fit beside a step of about this length."""

@@ -19,8 +19,8 @@ from moe_engine.ops.cuda.memory import PinnedMemory
 from moe_engine.ops.cuda.ops import CudaOps
 from moe_engine.ops.cuda.sampler import DRAW, UNUSED_ROW, DrawPacker, launch_sampler
 from moe_engine.ops.tensors import MAX_ROWS, Tensor, Tile
-from moe_engine.planner import GPU_PACING
-from moe_engine.protocol import ExpertStats
+from moe_engine.planner import GPU_PACING, vram_limit
+from moe_engine.protocol import EngineSettings, ExpertStats
 from moe_engine.runner import Runner
 from moe_engine.sampling import Draw
 from moe_engine.sequences import pages_for
@@ -56,6 +56,17 @@ class GraphRunner(Runner):
     def warm(self) -> bool:
         self._link.settle()
         return super().warm() | self._link.warm()
+
+    def tune(self, settings: EngineSettings) -> None:
+        self._link.settle()
+        super().tune(settings)
+        paced = self._link.bus_ns_per_byte
+        self._link.tune(settings)
+        while paced != self._link.bus_ns_per_byte and self._graphs:  # they hold the old pace
+            self._gpu.free_graph(self._graphs.popitem()[1][0])
+
+    def device_limit(self, asked: int | None) -> int:
+        return vram_limit(asked, self._gpu.used_bytes() + self._gpu.free_bytes())
 
     def expert_stats(self) -> ExpertStats:
         service = self._link.service

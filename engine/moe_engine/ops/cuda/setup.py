@@ -22,12 +22,16 @@ from moe_engine.ops.cuda.ops import CudaOps
 from moe_engine.ops.cuda.probe import GpuUnusable
 from moe_engine.ops.cuda.runner import GraphRunner
 from moe_engine.ops.tensors import KV_FORMATS, MAX_ROWS
-from moe_engine.planner import GPU_PACING, Budget, decode_scratch_bytes
+from moe_engine.planner import (
+    DRIVER_HEADROOM,
+    GPU_PACING,
+    SMALL_BUFFERS,
+    Budget,
+    decode_scratch_bytes,
+    vram_limit,
+)
 from moe_engine.protocol import EngineSettings
 
-DRIVER_HEADROOM = 40 * MIB  # for graphs, and the tables that map pinned RAM
-SMALL_BUFFERS = 12 * MIB  # the link, a step's inputs, masks
-DESKTOP_HEADROOM = 256 * MIB  # of the free VRAM, which `auto` leaves alone
 KV_TYPES = {"f32": "KvF32", "f16": "KvF16", "q8_0": "KvQ8"}
 
 
@@ -57,7 +61,7 @@ class GpuSetup:
             gpu, compiler.compile_kernels(gpu.capability, defines, settings.cache_dir)
         )
         used, free = gpu.used_bytes(), gpu.free_bytes()
-        limit = min(settings.vram_limit or used + free - DESKTOP_HEADROOM, used + free)
+        limit = vram_limit(settings.vram_limit, used + free)
         self.budget = Budget(limit, used + DRIVER_HEADROOM + SMALL_BUFFERS)
         self._driver_bytes = used + DRIVER_HEADROOM
         self.vram, self.pinned = Arena(DeviceMemory(gpu), limit), PinnedMemory(gpu)
@@ -84,7 +88,7 @@ class GpuSetup:
         self._link = link = Link(self._launch, experts, vram, ram, settings)
         scratch = Scratch(vram, decode_scratch_bytes(model, GPU_PACING))
         ops = CudaOps(
-            self._launch, vram.memory, scratch, experts, link, KV_FORMATS[settings.kv_type]
+            self._launch, vram.memory, scratch, experts, link, KV_FORMATS[settings.kv_type], self.pinned
         )
         vram.lender = ExpertTier(
             experts.store,

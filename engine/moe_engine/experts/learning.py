@@ -1,0 +1,70 @@
+"""The suite that is learned from use, and kept for the next start."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from moe_engine.checkpoints.envelope import make_private_folder, write_atomically
+from moe_engine.errors import UserError
+from moe_engine.experts.layout import ExpertLayout
+from moe_engine.experts.suite import Entry, expert_ids, format_suite, parse_suite
+from moe_engine.gguf_file import GgufFile
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_STEPS = 100_000  # earlier runs count for this many decode steps at most
+SAVE_SECONDS = 60
+
+
+def learned_path(folder: str, file: GgufFile) -> Path:
+    """Models of one shape can route quite differently, so the name and the size count too."""
+    key = ascii((file.path.name, file.metadata.get("general.name"), file.path.stat().st_size))
+    return Path(folder) / f"learned-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
+
+
+class LearnedSuite:
+    """`uses` counts, by expert id, the decode steps of this run that chose it."""
+
+    def __init__(self, path: Path | None, layout: ExpertLayout) -> None:
+        self._path, self._layout = path, layout
+        self._earlier = np.zeros(len(layout.layers) * layout.per_layer)
+        self._saved_uses, self._saved_at = 0, -math.inf
+        try:
+            if path and path.is_file():
+                self._load(path)
+        except (OSError, UnicodeError, UserError) as error:
+            log.warning("the learned suite is not used, and will be replaced: %s", error)
+
+    def entries(self, uses: Sequence[int]) -> list[Entry]:
+        counts, layout = np.ceil(self._earlier + uses), self._layout
+        entries = []
+        for id in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
+            layer, expert = divmod(id, layout.per_layer)
+            entries.append(Entry(layer, expert, 0, int(counts[id]), layout.layers[layer].nbytes))
+        return entries
+
+    def save(self, uses: Sequence[int], stopping: bool) -> None:
+        due = stopping or time.monotonic() > self._saved_at + SAVE_SECONDS
+        if not self._path or not due or sum(uses) == self._saved_uses:
+            return
+        self._saved_uses, self._saved_at = sum(uses), time.monotonic()
+        try:
+            make_private_folder(self._path.parent)
+            write_atomically(self._path, format_suite(self.entries(uses), phase="decode").encode())
+        except OSError as error:
+            log.warning("%r cannot be saved: %s", str(self._path), error.strerror)
+            self._path = None
+
+    def _load(self, path: Path) -> None:
+        layout, layers = self._layout, len(self._layout.layers)
+        entries = [e for e in parse_suite(path.read_text(), str(path)) if e.layer != layers]
+        self._earlier[expert_ids(entries, layers, layout.per_layer)] = [e.accesses for e in entries]
+        most = REMEMBERED_STEPS * layers * layout.used
+        self._earlier *= most / max(self._earlier.sum(), most)

@@ -1,0 +1,40 @@
+"""The control socket's routes for settings, and for recording routing."""
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from moe_engine.errors import UserError
+from moe_gateway.api.errors import json_response
+from moe_gateway.supervisor import Supervisor
+from moe_gateway.tuner import Change, Tuner
+
+
+def tuning_routes(tuner: Tuner, supervisor: Supervisor) -> list[Route]:
+    async def get(_: Request) -> Response:
+        return json_response(tuner.describe())
+
+    async def change(request: Request) -> Response:
+        """Takes {"set": {key: value}} or {"reload": true}, with "preview" or "suite_text"."""
+        try:
+            body = await request.json()
+            values = None if body.get("reload") else dict(body["set"])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError('send {"set": {"KEY": "VALUE"}} or {"reload": true}') from None
+        text = body.get("suite_text")
+        wanted = Change(values, text if isinstance(text, str) else None)
+        preview = body.get("preview")
+        return json_response(tuner.preview(wanted) if preview else await tuner.apply(wanted))
+
+    async def trace(request: Request) -> Response:
+        routing = await supervisor.trace(on="stop" not in request.query_params)
+        if routing is None:
+            raise UserError("the engine is not running; try again once it has loaded")
+        return Response(msgspec.json.encode(routing), media_type="application/json")
+
+    return [
+        Route("/settings", get),
+        Route("/settings", change, methods=["POST"]),
+        Route("/trace", trace, methods=["POST"]),
+    ]

@@ -1,0 +1,158 @@
+"""`moe-ctl get`, `set` and `reload`."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from moe_engine.errors import UserError
+from moe_gateway.config.assignment import Assignment, parse_assignment
+from moe_gateway.config.text_file import read_text_file
+from moe_gateway.control.client import Control, Refusal
+from moe_gateway.terminal import printable
+
+Json = dict[str, Any]
+Port = Annotated[int | None, Option(help="Which gateway, if several run.")]
+AsJson = Annotated[bool, Option("--json", help="Print it for a program to read.")]
+
+CHANGE_SECONDS = 330  # a change waits for the prompt pass that is under way
+
+
+def get(
+    keys: Annotated[list[str] | None, Argument(help="Keys or sections; none for all.")] = None,
+    port: Port = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the settings in force, or the config's if no gateway runs."""
+    from moe_gateway.config.settings import KEYS, as_text
+    from moe_gateway.config.sources import load_settings, unknown_key
+
+    running = _running(Control(port), port)
+    values = running["settings"] if running else load_settings().shown()
+    chosen = {} if keys else values
+    for name in keys or ():
+        found = [key for key in KEYS if name.strip() in (key, key.split(".")[0])]
+        if not found:
+            raise UserError(unknown_key(name))
+        chosen |= {key: values.get(key) for key in found}
+    if as_json:
+        print(json.dumps({"version": 1, "running": bool(running), "settings": chosen}, indent=2))
+        return
+    for key, value in chosen.items():
+        print(printable(as_text(key, value) if keys == [key] else f"{key} = {as_text(key, value)}"))
+
+
+def set_(
+    assignments: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
+    save: Annotated[bool, Option("--save", help="Also keep it in the config file.")] = False,
+    port: Port = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change limits, caches, the suite or threads while the gateway runs."""
+    from moe_gateway.config import folders, saving
+    from moe_gateway.config.settings import Settings
+    from moe_gateway.config.sources import changed_settings
+
+    wanted = [_absolute(parse_assignment(text, "set")) for text in assignments]
+    checked = changed_settings(Settings(), wanted)
+    control, body = Control(port), {"set": {a.key: a.value for a in wanted}}
+    if not save:
+        return _report(change(control, body), as_json)
+    running = _running(control, port)
+    path = Path(running["config_file"]) if running else folders.config_file()
+    content = saving.edited(path, {a.key: _saved(a, checked.value(a.key)) for a in wanted})
+    answer: Json = {"changed": {}, "notes": ["no gateway runs; it takes effect at the next start"]}
+    if running:
+        if keys := control.ask("POST", "/settings", body | {"preview": True})["restart"]:
+            answer["notes"] = [f"{', '.join(keys)} needs a restart, and all of this waits for it"]
+        else:
+            answer = change(control, body, save=True)
+        for key, source in running["overridden"].items():
+            if key in body["set"]:
+                answer["notes"].append(f"{source} overrides {key} at a reload or a restart")
+    saving.write(path, content)
+    answer["notes"].append(f"saved in {path}")
+    _report(answer, as_json)
+
+
+def reload(port: Port = None, as_json: AsJson = False) -> None:
+    """Make the running gateway read its config file and its suite again."""
+    _report(change(Control(port), {"reload": True}, save=True), as_json)
+
+
+def change(control: Control, body: Json, save: bool = False) -> Json:
+    """Does the two things that the sandbox keeps from the gateway: it reads the suite, and moves
+    the unit's own limits, which must never be below what the gateway uses."""
+    preview = control.ask("POST", "/settings", body | {"preview": True})
+    changed, suite = preview["changed"], preview["settings"]["cache.suite"]
+    if suite and (body.get("reload") or "cache.suite" in body["set"]):
+        body = body | {"suite_text": read_text_file(Path(suite))}
+
+    def apply() -> Json:
+        answer: Json = control.ask("POST", "/settings", body, CHANGE_SECONDS)
+        return answer
+
+    if preview["restart"] or "limits.ram" not in changed:
+        return apply()
+    pid = control.ask("GET", "/settings")["pid"]
+    return _moving_memory_max(pid, changed["limits.ram"]["to"], apply, save)
+
+
+def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json], save: bool) -> Json:
+    from moe_engine.machine import cgroup_ram_limit
+    from moe_gateway.systemd.manager import set_memory_max
+
+    before = cgroup_ram_limit(Path(f"/proc/{pid}/cgroup"))
+    raised = asked and before and asked > before and set_memory_max(pid, asked)
+    try:
+        answer = apply()
+    except Refusal:
+        if raised and before:
+            set_memory_max(pid, before)
+        raise
+    if set_memory_max(pid, answer["ram_limit"], save=save):
+        answer["notes"].append("the unit's MemoryMax follows it")
+    return answer
+
+
+def _running(control: Control, port: int | None) -> Json | None:
+    if port is None and not control.sockets():
+        return None
+    described: Json = control.ask("GET", "/settings")
+    return described
+
+
+def _absolute(assignment: Assignment) -> Assignment:
+    """The gateway has another working folder. A bare model name that is no file stays a name."""
+    from moe_gateway.config.sources import FILE_KEYS
+
+    key, name = assignment.key, os.path.expanduser(assignment.value.strip())
+    bare = key == "model.path" and "/" not in name and not os.path.exists(name)
+    if key not in FILE_KEYS or not name or bare:
+        return assignment
+    return Assignment(key, os.path.abspath(name), assignment.source)
+
+
+def _saved(assignment: Assignment, value: Any) -> Any:
+    """Sizes stay as they were written."""
+    from moe_gateway.config.settings import is_size
+
+    if value is None:
+        return "auto"
+    return assignment.value.strip() if is_size(assignment.key) else value
+
+
+def _report(answer: Json, as_json: bool) -> None:
+    from moe_gateway.config.settings import as_text
+
+    if as_json:
+        shown = {"version": 1, "changed": answer["changed"], "notes": answer["notes"]}
+        return print(json.dumps(shown, indent=2))
+    lines = [
+        f"{key}: {as_text(key, values['from'])} -> {as_text(key, values['to'])}"
+        for key, values in answer["changed"].items()
+    ]
+    print(*map(printable, lines + answer["notes"] or ["nothing has changed"]), sep="\n")

@@ -1,0 +1,105 @@
+"""`moe-ctl get`, `set` and `reload`, against the real engine."""
+
+import json
+
+import psutil
+import pytest
+
+from moe_gateway.control.client import Control
+from tests.gateway.harness import eventually, frames
+
+MIB = 1 << 20
+CONFIG = """\
+# My laptop.
+[limits]
+ram = "3GiB"  # the browser needs the rest
+
+[model]
+context = 4096
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / ".config/moe-gateway/config.toml"
+    path.parent.mkdir(parents=True)
+    path.write_text(CONFIG)
+    return path
+
+
+def engine_of(gateway):
+    return gateway.http.get("/status").json()["engine"]
+
+
+def test_memory_is_returned_under_a_streaming_reply(tiny_model, start, ctl, config):
+    gateway = start("--model", tiny_model())
+    eventually(lambda: not engine_of(gateway)["warming"])
+    worker = psutil.Process(gateway.http.get("/status").json()["worker_pid"])
+    control = Control(folder=gateway.folder / ".local/state/moe-gateway/run")
+    greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "prompt": [1, 2, 3]}
+    with gateway.open_stream("/v1/completions", max_tokens=4000, **greedy) as response:
+        events = frames(response.iter_lines())
+        tokens = next(events)["choices"][0]["token_ids"]
+        rss, held = worker.memory_info().rss, engine_of(gateway)["ram_use"]["experts"]
+        change = {"set": {"cache.experts_ram": "1MiB", "engine.threads": 2}}
+        control.ask("POST", "/settings", change)  # the reply could end before moe-ctl starts
+        after = engine_of(gateway)
+        assert after["running"] == 1
+        assert rss - worker.memory_info().rss > (held - after["ram_use"]["experts"]) / 2 > MIB
+        while len(tokens) < after["decode_steps"] + 20:
+            tokens += next(events)["choices"][0]["token_ids"]
+    assert ctl("set", "cache.experts_ram=auto") == "cache.experts_ram: 1MiB -> auto\n"
+    again = gateway.ask("/v1/completions", max_tokens=len(tokens), **greedy)
+    assert again["choices"][0]["token_ids"] == tokens
+    assert engine_of(gateway)["ram_use"]["experts"] == held
+
+
+def test_set_and_reload(tiny_model, start, ctl, config):
+    gateway = start("--model", tiny_model(), "--api-key", "sesame", "--set", "engine.threads=1")
+    gateway.http.headers["x-api-key"] = "sesame"
+    assert "sesame" not in ctl("get") + ctl("get", "--json")
+    before = ctl("get")
+    assert "limits.ram = 3GiB" in before
+
+    assert "model.context needs a restart" in ctl(
+        "set", "limits.ram=2G", "model.context=99", fails=True
+    )
+    assert "trunk" in ctl("set", "cache.prompts_ram=0", "limits.ram=64M", fails=True)
+    assert "this machine has" in ctl("set", "limits.ram=900T", fails=True)
+    assert "cannot be read" in ctl("set", "cache.suite=absent.txt", "--save", fails=True)
+    assert config.read_text() == CONFIG
+    config.write_text(CONFIG.replace("3GiB", "2GiB") + "[cache\n")
+    assert "not valid TOML" in ctl("reload", fails=True)
+    assert ctl("get") == before
+    assert engine_of(gateway)["ram_limit"] == 3072 * MIB
+
+    config.write_text(CONFIG.replace("3GiB", "2GiB"))
+    changed = json.loads(ctl("reload", "--json"))["changed"]
+    assert changed == {"limits.ram": {"from": 3072 * MIB, "to": 2048 * MIB}}
+    said = ctl("set", "limits.ram=2500 MiB", "engine.threads=2", "--save")
+    assert "--set overrides engine.threads" in said
+    assert config.read_text() == CONFIG.replace("3GiB", "2500 MiB") + "\n[engine]\nthreads = 2\n"
+    assert "needs a restart" in ctl("set", "model.context=2048", "--save")
+    assert ctl("get", "model.context") == "4096\n"
+
+    psutil.Process(gateway.http.get("/status").json()["worker_pid"]).kill()
+    eventually(lambda: "restarting" in gateway.log)
+    assert eventually(lambda: engine_of(gateway))["ram_limit"] == 2500 * MIB
+
+
+def test_without_a_gateway_only_the_config_changes(ctl, config, tmp_path):
+    real = tmp_path / "dotfiles.toml"
+    real.write_bytes(b"\xef\xbb\xbf" + CONFIG.replace("\n", "\r\n").encode())
+    config.unlink()
+    config.symlink_to(real)
+    assert "start moe-gateway" in ctl("set", "limits.ram=2G", fails=True)
+    assert "did you mean limits.ram?" in ctl("set", "limit.ram=2G", "--save", fails=True)
+    assert "did you mean cache.suite?" in ctl("get", "cache.suit", fails=True)
+    kwargs = 'model.chat_template_kwargs={"a": "\\"x\\"\\n[y]"}'
+    ctl("set", "limits.ram=2G", "cache.suite=é b.txt", "server.api_key=a,b", kwargs, "--save")
+    assert config.is_symlink()
+    assert b'ram = "2G"  # the browser needs the rest\r\n' in real.read_bytes()
+    settings = json.loads(ctl("get", "--json"))["settings"]
+    assert settings["cache.suite"] == str(tmp_path / "é b.txt")
+    assert settings["model.chat_template_kwargs"] == {"a": '"x"\n[y]'}
+    assert len(settings["server.api_key"]) == 2
