@@ -81,7 +81,8 @@ class Stepper:
             scored += len(rows)
 
         running.sound = False
-        runner.read(feed, after_layer, score if scoring else None)
+        whole = max(len(generation.request.prompt) - generation.cached_tokens, left)
+        runner.read(feed, after_layer, score if scoring else None, whole)
         self._advanced(running)
 
     def step(self, batch: list[Running]) -> None:
@@ -133,6 +134,7 @@ class Stepper:
         running.sound = True
         if running.marks and running.marks[0] <= running.done:
             running.marks = [mark for mark in running.marks if mark > running.done]
+            self._runner.ops.scratch.trim()  # a checkpoint may need a page of its own
             self._cache.keep_snapshots(running.lease, running.generation.request.preamble)
 
     def _reclaim(self, nbytes: int) -> None:

@@ -23,6 +23,7 @@ from tests.engine.driver import kernel_cache
 from tests.engine.emulator import emulated_gpu
 
 EXPERTS_USED = 6
+ONE_LAYER = SimpleNamespace(up=SimpleNamespace(width=32))
 
 
 class Rig:
@@ -62,7 +63,7 @@ class Rig:
 @contextlib.contextmanager
 def rig(backend, kv="q8_0", dim=256, group=2, instruction_set=""):
     """Besides the driver's back ends there is `turing`: a real GPU on that generation's code."""
-    host = SimpleNamespace(layout=SimpleNamespace(used=EXPERTS_USED))
+    host = SimpleNamespace(layout=SimpleNamespace(used=EXPERTS_USED, layers=[ONE_LAYER]))
     with contextlib.ExitStack() as stack:
         if backend == "emulated":
             stack.enter_context(emulated_gpu())
@@ -79,7 +80,7 @@ def rig(backend, kv="q8_0", dim=256, group=2, instruction_set=""):
                 gpu, compiler.compile_kernels(gpu.capability, defines, kernel_cache())
             )
             link = SimpleNamespace(mailbox=0, state=0)
-            ops = CudaOps(launch, memory, scratch, host, link, KV_FORMATS[kv])
+            ops = CudaOps(launch, memory, scratch, host, link, KV_FORMATS[kv], HostMemory())
         elif backend == "cpu":
             host.cpu = _native.Cpu(2, instruction_set)
             ops = CpuOps(memory, scratch, host, KV_FORMATS[kv])

@@ -36,6 +36,7 @@ def greedy(engine, count, warm=False, between=lambda step: None):
         rows.append(runner.logits(step % 2))
         assert token == rows[-1].argmax()
     runner.read(Feed(sequence, TOKENS[:9]), on_logits=rows.extend)
+    runner.read(Feed(sequence, TOKENS[:count]), on_logits=rows.extend, whole=count)
     assert runner.experts.cache.consistent()
     return np.stack(rows)
 
@@ -106,6 +107,19 @@ def test_a_prompt_gives_the_same_bits_however_it_is_cut(case, tuned_backend):
     assert np.array_equal(logits(path, tokens, tuned_backend, [count + 1, 2, 2 * count - 3]), whole)
     if tuned_backend == "cpu":
         assert np.array_equal(logits(path, tokens, "cpu", [count]), whole)
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_short_prompts_agree_with_the_reference(tiny_model, gpu_backend, share):
+    path, tokens, rows = tiny_model("granite_f32"), TOKENS[:45], []
+    with running(path, gpu_backend, kv_type="f32", experts_vram=0, upload_share=share) as engine:
+        runner, sequence = engine.runner, engine.runner.sequences.create()
+        while runner.warm():
+            pass
+        for part in (tokens[:43], tokens[43:]):
+            runner.read(Feed(sequence, part), on_logits=rows.extend, whole=45)
+    expected = logits(path, tokens, "reference", [45], kv_type="f32")
+    assert np.median(list(map(relative_error, rows, expected))) < 2e-3
 
 
 def test_rows_do_not_depend_on_their_batch(case, tuned_backend):

@@ -2,9 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from moe_engine import _native
+from moe_engine.experts.sharing import share_with_cpu
 
 VRAM, RAM = _native.Tier.VRAM, _native.Tier.RAM
 LAYERS, PER_LAYER, USED = 6, 32, 4
@@ -146,3 +148,12 @@ def test_the_split_follows_measured_rates(bus, cpu, uploads):
 def test_a_fixed_share_holds_on_average():
     split = _native.Split(0.3)
     assert sum(split.uploads(2) for _ in range(500)) == pytest.approx(300, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("bus_over_cpu", "most", "expected"),
+    [(9, 9, []), (1, 9, [2, 4, 5]), (1, 2, [2, 5]), (0.01, 9, [0, 2, 3, 4, 5])],
+)
+def test_the_cpu_takes_a_short_prompts_least_used_experts(bus_over_cpu, most, expected):
+    rows = np.array([40, 0, 1, 9, 2, 1, 900])
+    assert share_with_cpu(rows, 0, bus_over_cpu, most, None) == expected

@@ -21,6 +21,7 @@ def exercise(path):
         a, b = runner.sequences.create(), runner.sequences.create()
         snapshot = engine.vram.allocate("state", runner.model.state_bytes).address
         runner.read(Feed(a, list(range(70)), {33: snapshot}))
+        runner.read(Feed(a, list(range(30))), whole=30)
         sampler = Sampler(Sampling(top_k=20, top_p=0.9, presence_penalty=1.5), [0])
         for token in range(6):
             feeds = [Feed(a, [token]), Feed(b, [token, 9])][: 1 + token % 2]

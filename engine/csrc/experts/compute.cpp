@@ -77,6 +77,20 @@ void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, c
     if (decoding) decode_seconds += seconds - seconds_before, decode_bytes += bytes - bytes_before;
 }
 
+int ExpertCompute::compute_some(const std::vector<int>& experts, const float* u, int rows, const int* chosen,
+                                float* out) {
+    if (experts.empty()) return 0;
+    cpu_.pool.wake();
+    const int count = store_.experts_per_layer;
+    choices_.assign(experts[0] / count * count, count, chosen, rows * used_);
+    std::erase_if(choices_.all, [&](const Choice& c) { return !std::ranges::binary_search(experts, c.expert); });
+    set_input(u, rows, store_.layout(experts[0]).parts[0].width);
+    compute(choices_.all, out);
+    int pairs = 0;
+    for (const Choice& choice : choices_.all) pairs += choice.pairs.size();
+    return pairs;
+}
+
 void ExpertCompute::compute(std::span<const Choice> choices, float* out) {
     std::vector<Work> ready, late;
     for (const Choice& choice : choices) {

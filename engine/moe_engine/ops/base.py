@@ -29,6 +29,7 @@ class Ops(ABC):
     ) -> None:
         self.memory, self.scratch, self.experts, self.kv = memory, scratch, experts, kv
         self.decoding = False  # at most MAX_ROWS rows; otherwise they are one sequence's prompt
+        self.short_prompt = False  # all its passes have SHORT_PROMPT_TOKENS or fewer together
 
     def empty(self, rows: int, width: int) -> Tensor:
         return Tensor(self.scratch.take(4 * rows * width), rows, width)

@@ -14,6 +14,8 @@ PAGE_TOKENS = 64
 CONV_TAPS = 4
 DELTA_DIM = 128
 
+SHORT_PROMPT_TOKENS = 512
+
 
 class Tensor(NamedTuple):
     """Contiguous f32 rows in the device's memory."""

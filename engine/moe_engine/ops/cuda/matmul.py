@@ -125,5 +125,25 @@ def gemm(
         256,
         *(x.values, x.scales, gather, x.width),
         *(epilogue.accumulate, float(epilogue.scale), epilogue.gate),
-        b"".join(_PRODUCT.pack(*p) for p in products).ljust(_PRODUCT.size * GEMM_PRODUCTS, b"\0"),
+        _packed(products),
+    )
+
+
+def exact_products(
+    launch: Launcher, x: Tensor, products: Sequence[Product], gather: int = 0
+) -> None:
+    """Like `gemm`, with the CPU's bits. The products have one width, a multiple of SLICE_ROWS."""
+    longest = max(p.end - p.first for p in products)
+    launch(
+        "exact_products",
+        (products[0].outputs // SLICE_ROWS, blocks(longest, MAX_ROWS), len(products)),
+        TEAM,
+        *(x.address, gather, x.width, _packed(products)),
+        shared_bytes=rounded_bytes(min(longest, MAX_ROWS), x.width),
+    )
+
+
+def _packed(products: Sequence[Product]) -> bytes:
+    return b"".join([_PRODUCT.pack(*p) for p in products]).ljust(
+        _PRODUCT.size * GEMM_PRODUCTS, b"\0"
     )

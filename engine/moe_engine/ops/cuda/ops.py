@@ -12,7 +12,7 @@ from moe_engine.ops.cuda import matmul
 from moe_engine.ops.cuda.launcher import Launcher, blocks
 from moe_engine.ops.cuda.link import Link
 from moe_engine.ops.cuda.matmul import SLICE_ROWS, STORE, TEAM, Epilogue, rounded_bytes, row_threads
-from moe_engine.ops.cuda.streaming import ExpertStream
+from moe_engine.ops.cuda.prompt_experts import PromptExperts
 from moe_engine.ops.tensors import (
     DELTA_DIM,
     Attention,
@@ -36,10 +36,11 @@ class CudaOps(Ops):
         host: HostExperts,
         link: Link,
         kv: KvFormat,
+        pinned: Memory,
     ) -> None:
         super().__init__(memory, scratch, host.layout, kv)
         self.launch, self._link = launch, link
-        self._stream = ExpertStream(launch, memory, scratch, host, link)
+        self._prompts = PromptExperts(self, launch, host, link, pinned)
 
     def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
         out, width = self.empty(x.rows, x.width), weight.width
@@ -156,8 +157,14 @@ class CudaOps(Ops):
         return routing
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
-        if not self.decoding:
-            return self._stream.add(total, u, routing, scale)
+        if self.decoding:
+            self._add_planned(total, u, routing, scale)
+        elif self.short_prompt:
+            self._prompts.add_with_cpu(total, u, routing, scale)
+        else:
+            self._prompts.add_on_matrix_units(total, u, routing, scale)
+
+    def _add_planned(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         launch, link, parts = self.launch, self._link, self.experts.layers[routing.layer].parts
         hidden, width, used = u.width, parts[0].rows, self.experts.used
         pairs, variant = u.rows * used, "one" if u.rows == 1 else "many"

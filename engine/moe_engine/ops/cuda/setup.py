@@ -88,7 +88,13 @@ class GpuSetup:
         self._link = link = Link(self._launch, experts, vram, ram, settings)
         scratch = Scratch(vram, decode_scratch_bytes(model, GPU_PACING))
         ops = CudaOps(
-            self._launch, vram.memory, scratch, experts, link, KV_FORMATS[settings.kv_type], self.pinned
+            self._launch,
+            vram.memory,
+            scratch,
+            experts,
+            link,
+            KV_FORMATS[settings.kv_type],
+            self.pinned,
         )
         vram.lender = ExpertTier(
             experts.store,

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable
 
 from moe_engine.experts.host import HostExperts
-from moe_engine.experts.layout import STREAMED_EXPERTS, LayerExperts
-from moe_engine.memory.base import Memory
+from moe_engine.experts.layout import STREAMED_EXPERTS
 from moe_engine.memory.scratch import Scratch
-from moe_engine.ops.cuda.launcher import Launcher
+from moe_engine.ops.cuda.driver import Gpu
 from moe_engine.ops.cuda.link import Link
-from moe_engine.ops.cuda.matmul import GEMM_PRODUCTS, Product, empty_halves, gemm, to_halves
-from moe_engine.ops.tensors import Routing, Tensor
+from moe_engine.ops.cuda.matmul import GEMM_PRODUCTS
 
 GROUP_EXPERTS = GEMM_PRODUCTS // 2  # gate and up share a launch
 GROUPS_HELD = STREAMED_EXPERTS // GROUP_EXPERTS  # one is copied while the others are read
-LEAST_GROUP_PAIRS = 1024
+
+Parts = list[list[int]]  # the addresses of a group's gate, up and down matrices
 
 
 def group_experts(counts: list[int], most_pairs: int) -> list[list[int]]:
@@ -37,31 +33,29 @@ def group_experts(counts: list[int], most_pairs: int) -> list[list[int]]:
 
 
 class ExpertStream:
-    """A row's experts are added in ascending order, however the groups fall."""
+    def __init__(self, gpu: Gpu, host: HostExperts, link: Link) -> None:
+        self._gpu, self._host, self._link = gpu, host, link
+        self._copier = gpu.new_stream()
+        self._copied = gpu.new_event(), gpu.new_event()  # for each staging buffer
+        self._computed = gpu.new_event(), gpu.new_event()
 
-    def __init__(
-        self, launch: Launcher, memory: Memory, scratch: Scratch, host: HostExperts, link: Link
+    def take_staging(self, scratch: Scratch, layer: int) -> list[int]:
+        """Taking scratch may evict experts, so take all of it before any expert is held."""
+        nbytes = GROUP_EXPERTS * self._host.layout.layers[layer].slot_bytes
+        return [scratch.take(nbytes), scratch.take(nbytes)]
+
+    def run(
+        self,
+        layer: int,
+        groups: list[list[int]],
+        staging: list[int],
+        prepare: Callable[[], None],
+        compute: Callable[[list[int], Parts], None],
     ) -> None:
-        self._launch, self._gpu = launch, launch.gpu
-        self._memory, self._scratch, self._host, self._link = memory, scratch, host, link
-        self._copier = self._gpu.new_stream()
-        self._copied = self._gpu.new_event(), self._gpu.new_event()  # for each staging buffer
-        self._computed = self._gpu.new_event(), self._gpu.new_event()
-
-    def add(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
-        gpu, layout, store = self._gpu, self._host.layout, self._host.store
-        shapes = layout.layers[routing.layer]
-        # This read also waits for the kernels that last used the scratch taken below.
-        chosen = self._memory.read(routing.experts, np.int32, u.rows, layout.used)
-        counts = np.bincount(chosen.ravel(), minlength=layout.per_layer).tolist()
-        starts = [0, *accumulate(counts)]
-        most_pairs = max(u.rows, LEAST_GROUP_PAIRS)
-        groups = group_experts(counts, most_pairs)
-        ids = [[routing.layer * layout.per_layer + e for e in group] for group in groups]
-
-        # Taking scratch may evict experts, so all of it is taken before any is held.
-        staging = [self._scratch.take(GROUP_EXPERTS * shapes.slot_bytes) for _ in range(2)]
-        work = _GroupWork(self._launch, self._scratch, total, most_pairs, shapes, layout.used)
+        """Calls `prepare` once the bus is busy, and then `compute` for each group. No kernel may
+        still be using `staging`."""
+        gpu, store, layout = self._gpu, self._host.store, self._host.layout
+        ids = [[layer * layout.per_layer + expert for expert in group] for group in groups]
         held: list[list[int]] = []
 
         def acquire(index: int) -> None:
@@ -72,31 +66,30 @@ class ExpertStream:
         try:
             for index in range(GROUPS_HELD):
                 acquire(index)
+            if not groups:
+                prepare()
             for index, group in enumerate(groups):
                 turn = index % 2
                 gpu.wait(self._copier, self._computed[turn])
-                parts = self._stage(ids[index], staging[turn], shapes.slot_bytes)
+                parts = self._stage(ids[index], staging[turn], layout.layers[layer].slot_bytes)
                 gpu.record(self._copier, self._copied[turn])
-                if index == 0:  # with the bus already busy
-                    work.prepare(self._memory, u, chosen)
+                if index == 0:
+                    prepare()
                 gpu.wait(gpu.stream, self._copied[turn])
-                work.run(
-                    parts, [*(starts[e] for e in group), starts[group[-1] + 1]], routing, scale
-                )
+                compute(group, parts)
                 gpu.record(gpu.stream, self._computed[turn])
                 if index:
                     gpu.await_event(self._copied[1 - turn])
                     store.release(held.pop(0))
                     acquire(index - 1 + GROUPS_HELD)
-            self._host.seed(routing.layer, chosen)
         finally:
             gpu.synchronize(self._copier)
             for experts in held:
                 store.release(experts)
 
-    def _stage(self, experts: list[int], staging: int, slot_bytes: int) -> list[list[int]]:
-        """Copies those that are not in VRAM. Gives the addresses of the gate, up and down parts."""
-        parts: list[list[int]] = [[], [], []]
+    def _stage(self, experts: list[int], staging: int, slot_bytes: int) -> Parts:
+        """Copies those that are not in VRAM."""
+        parts: Parts = [[], [], []]
         for in_vram, slot, *offsets in self._host.store.locate(experts):
             if not in_vram:
                 self._link.copy(self._copier, (staging, slot, slot_bytes))
@@ -104,63 +97,3 @@ class ExpertStream:
             for addresses, offset in zip(parts, offsets, strict=True):
                 addresses.append(slot + offset)
         return parts
-
-
-class _GroupWork:
-    """The buffers and kernels that take one group's pairs, sorted by expert, into the residual."""
-
-    def __init__(
-        self,
-        launch: Launcher,
-        scratch: Scratch,
-        total: Tensor,
-        most_pairs: int,
-        shapes: LayerExperts,
-        used: int,
-    ) -> None:
-        self._launch, self._total, self._used = launch, total, used
-        self._formats = [part.format.id for part in shapes.parts]
-        self._rows = scratch.take(8 * total.rows * used)  # of u, for each place
-        self._places = self._rows + 4 * total.rows * used  # of each pair
-        self._u = empty_halves(scratch, total.rows, total.width)
-        self._gate, self._up, self._down = (
-            Tensor(scratch.take(4 * most_pairs * part.rows), most_pairs, part.rows)
-            for part in shapes.parts
-        )
-        self._middle = empty_halves(scratch, most_pairs, shapes.up.rows)
-
-    def prepare(self, memory: Memory, u: Tensor, chosen: NDArray[np.int32]) -> None:
-        order = chosen.ravel().astype(np.int16).argsort(kind="stable")
-        tables = np.empty((2, chosen.size), np.int32)
-        tables[0], tables[1, order] = order // self._used, np.arange(chosen.size)
-        memory.write(self._rows, tables)
-        to_halves(self._launch, self._u, u)
-
-    def run(
-        self, parts: list[list[int]], starts: list[int], routing: Routing, scale: float
-    ) -> None:
-        launch, total, first, end = self._launch, self._total, starts[0], starts[-1]
-        gate, up, down = (
-            [
-                Product(weights, out.address, format, out.width, a - first, b - first)
-                for weights, (a, b) in zip(addresses, pairwise(starts), strict=True)
-            ]
-            for addresses, format, out in zip(
-                parts, self._formats, (self._gate, self._up, self._down), strict=True
-            )
-        )
-        gemm(launch, self._u, gate + up, gather=self._rows + 4 * first)
-        to_halves(launch, self._middle, self._up.slice(0, end - first), self._gate.address)
-        gemm(launch, self._middle, down)
-        results = total.address, self._down.address, routing.weights, float(scale)
-        launch(
-            "add_group",
-            (total.rows,),
-            128,
-            *results,
-            total.width,
-            self._used,
-            self._places,
-            first,
-            end,
-        )

@@ -1,23 +1,12 @@
 // Matrices times a prompt's rows on the matrix units. Weights are decoded to halves in shared
 // memory, and sums are f32. A row's result does not depend on where in a tile it lies.
 #include "formats.h"
+#include "products.cuh"
 #include "reduce.cuh"
 
 using namespace moe;
 
 constexpr int TILE = 128, DEPTH = 64, PITCH = DEPTH + 8;  // the padding spreads rows over the banks
-constexpr int MOST_PRODUCTS = 32;
-
-// Rows `first` to `end` of `out`, which is `outputs` wide.
-struct Product {
-    const u8* weights;
-    float* out;
-    int format, outputs, first, end;
-};
-
-struct Products {
-    Product at[MOST_PRODUCTS];
-};
 
 // Weights k to k + 15 of a row.
 template <class F>

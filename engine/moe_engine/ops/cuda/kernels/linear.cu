@@ -1,5 +1,6 @@
-// The trunk's matrices when decoding.
+// Matrix products in decoding's exact arithmetic.
 #include "matvec.cuh"
+#include "products.cuh"
 
 using namespace moe;
 
@@ -53,4 +54,21 @@ linear_tall(const float* x, int count, int width, int accumulate, float scale, c
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
 linear_many(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
     linear<MAX_ROWS>(x, count, width, accumulate, scale, gate, targets);
+}
+
+// out[r] = weights x[gather ? gather[r] : r], for a short prompt's experts.
+// Grid: (slices, runs of MAX_ROWS rows, products).
+extern "C" __global__ void __launch_bounds__(TEAM, 6)
+exact_products(const float* x, const int* gather, int width, const __grid_constant__ Products products) {
+    const Product& product = products.at[blockIdx.z];
+    const int first_row = product.first + blockIdx.y * MAX_ROWS, first = blockIdx.x * SLICE_ROWS;
+    if (first_row >= product.end) return;
+    const Slice slice(product.weights, product.format, width, first, SLICE_ROWS);
+    slice.fetch();
+    auto source = [=](int t) { return x + (gather ? gather[first_row + t] : first_row + t) * width; };
+    auto inputs = inputs_from(source, min(MAX_ROWS, product.end - first_row), width);
+    inputs.round();
+    slice.multiply<MAX_ROWS>(inputs, [&](int row, int t, float sum) {
+        product.out[(first_row + t) * product.outputs + first + row] = sum;
+    });
 }

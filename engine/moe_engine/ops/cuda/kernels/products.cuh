@@ -1,0 +1,18 @@
+// Matrix products that share one launch. Python packs these as `Product` in matmul.py.
+#pragma once
+#include "exact.h"
+
+namespace moe {
+
+// Rows `first` to `end` of `out`, which is `outputs` wide.
+struct Product {
+    const u8* weights;
+    float* out;
+    int format, outputs, first, end;
+};
+
+struct Products {
+    Product at[32];
+};
+
+}  // namespace moe

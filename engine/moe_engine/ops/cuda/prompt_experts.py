@@ -1,0 +1,102 @@
+"""The routed experts of a prompt pass. Neither way's result depends on what the caches hold."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from moe_engine.experts.host import HostExperts
+from moe_engine.experts.sharing import MOST_CPU_PAIRS, share_with_cpu
+from moe_engine.memory.base import Memory
+from moe_engine.ops.base import Ops
+from moe_engine.ops.cuda.launcher import Launcher
+from moe_engine.ops.cuda.link import Link
+from moe_engine.ops.cuda.matmul import empty_halves, exact_products, gemm, row_threads, to_halves
+from moe_engine.ops.cuda.pairs import Pairs
+from moe_engine.ops.cuda.streaming import ExpertStream, Parts
+from moe_engine.ops.tensors import SHORT_PROMPT_TOKENS, Routing, Tensor
+
+ONLY_IN_RAM = 2  # in `ExpertCache.places`
+
+
+class PromptExperts:
+    def __init__(
+        self, ops: Ops, launch: Launcher, host: HostExperts, link: Link, pinned: Memory
+    ) -> None:
+        self._ops, self._launch, self._host, self._link = ops, launch, host, link
+        self._stream = ExpertStream(launch.gpu, host, link)
+        self._cpu_thread = ThreadPoolExecutor(1)
+        row_bytes = 4 * host.layout.layers[0].up.width
+        self._cpu_input = pinned.allocate(SHORT_PROMPT_TOKENS * row_bytes).address
+        self._cpu_results = pinned.allocate(MOST_CPU_PAIRS * row_bytes).address
+
+    def add_on_matrix_units(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
+        """For long prompts, where every expert has rows enough to repay its upload."""
+        ops, launch = self._ops, self._launch
+        pairs = Pairs(ops, routing, u.rows)
+        staging = self._stream.take_staging(ops.scratch, routing.layer)
+        inputs = empty_halves(ops.scratch, u.rows, u.width)
+        middle = empty_halves(ops.scratch, pairs.most, pairs.up.width)
+        results = ops.empty(pairs.most, u.width)
+
+        def prepare() -> None:
+            pairs.upload()
+            to_halves(launch, inputs, u)
+            self._host.seed(routing.layer, pairs.chosen)
+
+        def compute(group: list[int], parts: Parts) -> None:
+            first, end = pairs.span(group)
+            gate_and_up, down = pairs.products(group, parts, results.address)
+            gemm(launch, inputs, gate_and_up, gather=pairs.rows_from(first))
+            to_halves(launch, middle, pairs.up.slice(0, end - first), pairs.gate.address)
+            gemm(launch, middle, down)
+            pairs.add(launch, total, results, scale, first, end)
+
+        self._stream.run(routing.layer, pairs.group([]), staging, prepare, compute)
+
+    def add_with_cpu(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
+        """For short prompts, which would mostly wait for the bus. They use decoding's arithmetic,
+        so the CPU can take the experts that have few rows."""
+        ops, launch, host, gpu = self._ops, self._launch, self._host, self._launch.gpu
+        assert u.rows <= SHORT_PROMPT_TOKENS
+        gpu.copy(gpu.stream, self._cpu_input, u.address, 4 * u.rows * u.width)
+        pairs = Pairs(ops, routing, u.rows)
+        staging = self._stream.take_staging(ops.scratch, routing.layer)
+        middle, results = ops.empty(*pairs.up[1:]), ops.empty(pairs.chosen.size, u.width)
+
+        def compute(group: list[int], parts: Parts) -> None:
+            first, end = pairs.span(group)
+            gate_and_up, down = pairs.products(group, parts, results.slice(first, 0).address)
+            exact_products(launch, u, gate_and_up, gather=pairs.rows_from(first))
+            addresses = middle.address, pairs.gate.address, pairs.up.address
+            launch("swiglu", (end - first,), row_threads(middle.width), *addresses, middle.width)
+            exact_products(launch, middle, down)
+
+        on_cpu = self._share(routing.layer, pairs)
+        ids = [routing.layer * host.layout.per_layer + expert for expert in on_cpu]
+        host.store.acquire(ids)
+        arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
+        work = self._cpu_thread.submit(host.compute.compute_some, *arguments)
+        try:
+            self._stream.run(routing.layer, pairs.group(on_cpu), staging, pairs.upload, compute)
+        finally:
+            work.exception()  # waits
+            host.store.release(ids)
+        if count := work.result():
+            last = results.slice(results.rows - count, count)
+            gpu.copy(gpu.stream, last.address, self._cpu_results, 4 * count * u.width)
+        pairs.add(launch, total, results, scale, 0, results.rows)
+        host.seed(routing.layer, pairs.chosen)
+
+    def _share(self, layer: int, pairs: Pairs) -> list[int]:
+        cache, split = self._host.cache, self._link.service.split
+        first = layer * len(pairs.counts)
+        places = np.frombuffer(cache.places(), np.uint8, len(pairs.counts), first)
+        return share_with_cpu(
+            np.where(places == ONLY_IN_RAM, pairs.counts, 0),
+            from_disk=int(np.count_nonzero(pairs.counts[places == 0])),
+            bus_over_cpu=split.bus_rate / split.cpu_rate,
+            most_experts=cache.spare_holds(first),
+            upload_share=self._link.upload_share,
+        )
