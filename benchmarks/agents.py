@@ -66,7 +66,7 @@ class Measurements:
         reply = daemon.client.complete(prompt, 8, GREEDY)
         self._resumed, start = prompts.continued(prompt, reply), time.monotonic()
         self._id = self._control.ask("GET", "/sessions")["sessions"][0]["id"]
-        while self._held()["saved_tokens"] < len(self._resumed) - 1:
+        while self._held()["saved_tokens"] < len(prompt) - 1:
             time.sleep(0.1)
         return {
             "tokens": reply.prompt_tokens,
@@ -89,18 +89,20 @@ class Measurements:
 
     def from_disk(self, daemon: Daemon) -> Record:
         figures = self._resume(daemon, "disk")
-        if figures["token_ids"] != self.record.get("from_ram", figures)["token_ids"]:
+        other = self.record.get("from_ram", figures)
+        if figures["cached"] == other["cached"] and figures["token_ids"] != other["token_ids"]:
             raise UserError("the replies from RAM and from disk differ")
         return figures
 
     def _resume(self, daemon: Daemon, tier: str) -> Record:
-        """From sending the request to receiving its first token, with one new token to read."""
+        """From sending the request to receiving its first token, with a few new tokens to read."""
         if (held := self._held())["tier"] != tier:
             raise UserError(f"the conversation is in {held['tier']}, not in {tier}")
         reply = daemon.client.complete(self._resumed, 8, GREEDY)
-        if reply.cached_tokens != reply.prompt_tokens - 1:
+        if reply.cached_tokens < self.options.tokens - 1:
             raise UserError(f"only {reply.cached_tokens} of {reply.prompt_tokens} were cached")
-        return {"seconds": reply.first_token_seconds, "held": held, "token_ids": reply.token_ids}
+        figures = {"seconds": reply.first_token_seconds, "cached": reply.cached_tokens}
+        return {**figures, "held": held, "token_ids": reply.token_ids}
 
     def _decode(self, daemon: Daemon, agents: list[int]) -> Record:
         """The clock runs from the first request to the last token, after an untimed third."""

@@ -114,6 +114,7 @@ class Rig:
         tree, residents, archive = self.cache.tree, self.cache.residents, self.cache.archive
         if archive:
             archive.finish()
+            archive.settle()
         assert all(c.resident or c.saved for c in tree)
         resident = Counter(blob for c in tree if c.resident for blob in c.blobs)
         saved = Counter(blob for c in tree if c.saved for blob in c.blobs)

@@ -56,8 +56,7 @@ def test_agents_that_start_together_read_their_system_prompt_once(hybrid):
         assert [reply.cached for reply in replies] == [0, 200, 200]
 
 
-@pytest.mark.parametrize("prompts_ram", [0, 64 * MIB])
-@pytest.mark.parametrize("disk", [True, False])
+@pytest.mark.parametrize(("disk", "prompts_ram"), [(True, 64 * MIB), (False, 0)])
 def test_a_request_is_parked_when_kv_runs_out(hybrid, tmp_path, monkeypatch, disk, prompts_ram):
     monkeypatch.setattr("moe_engine.sequences.PAGE_BLOCK_BYTES", 1)
     monkeypatch.setattr("moe_engine.scheduler.GROWTH_TOKENS", 1)

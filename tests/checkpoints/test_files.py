@@ -68,8 +68,8 @@ def test_a_bad_file_is_dropped_and_never_used(hybrid, saved, tmp_path, caplog, k
         reply = r.ask(follow_up)
         assert (reply.cached, reply.logprobs) == (0, expected)
         assert "dropped" in caplog.text
-        assert not any(os.path.lexists(path) for path in (manifest, *blobs))
         r.audit(tmp_path)
+        assert not any(os.path.lexists(path) for path in (manifest, *blobs))
 
 
 def test_files_are_private(saved):
@@ -103,8 +103,8 @@ def test_other_models_files_count_against_the_budget_and_go_first(hybrid, saved,
         r.ask(PROMPT)
         assert old.exists()
         pause(r, 60)
-        assert not old.exists()
         r.audit(tmp_path)
+        assert not old.exists()
 
 
 def test_writing_waits_for_a_pause_and_never_repeats_a_page(hybrid, tmp_path):
@@ -123,6 +123,19 @@ def test_writing_waits_for_a_pause_and_never_repeats_a_page(hybrid, tmp_path):
         added = r.stats().prompts.written_bytes - before
         assert 0 < added - sequences.state_bytes < 2 * sequences.pages.page_bytes
         assert r.scheduler.seconds_until_work() == float("inf")
+
+
+def test_an_agent_that_never_pauses_is_saved_too(hybrid, tmp_path):
+    with (
+        rig(hybrid, tmp_path) as r,
+        mock.patch.multiple(policy, LEAST_PAUSE_SECONDS=600, MOST_UNSAVED_TOKENS=256),
+    ):
+        history, saved_tokens = [], []
+        for turn in range(7):
+            history = r.ask(history + words(97, turn)).history
+            r.cache.archive.finish()
+            saved_tokens.append(r.holdings()[""].saved_tokens)
+        assert saved_tokens == [0, 0, 299, 299, 299, 599, 599]
 
 
 def test_decoding_does_not_wait_for_the_disk(hybrid, tmp_path):
@@ -150,8 +163,8 @@ def test_a_full_disk_stops_saving_but_not_serving(hybrid, tmp_path, caplog):
             pause(r, 200)
             assert caplog.text.count("No space left") == 1
             assert r.ask([*first.history, 5]).cached == 152
-            assert files_in(tmp_path) == []
             r.audit(tmp_path)
+            assert files_in(tmp_path) == []
         pause(r, 300)
         assert files_in(tmp_path, "*.checkpoint")
 

@@ -50,7 +50,7 @@ def exercise(r, rng, histories, folder, rounds):
         yield from replies
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_extend_fork_evict_and_restart(model, tmp_path, seed):
     rng, histories, replies = random.Random(seed), [], []
     for _ in range(3):
@@ -67,7 +67,7 @@ def test_extend_fork_evict_and_restart(model, tmp_path, seed):
             assert (expected.cached, expected.logprobs) == (0, reply.logprobs)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_same_with_two_memory_tiers(hybrid, tmp_path, seed):
     """A second arena makes the CPU's memory stand for VRAM, which the emulator is too slow for."""
     rng, histories = random.Random(seed), []

@@ -133,6 +133,14 @@ def test_eviction_keeps_what_costs_most_to_read_again_unless_it_is_stale(hybrid)
         assert r.ask([*long.history, 5]).cached == 0
 
 
+def test_a_conversations_end_outlasts_the_snapshots_before_it(hybrid):
+    with rig(hybrid, prompts_ram=MIB) as r:
+        first = r.ask(words(900, 0), snapshots=[899])
+        for seed in range(1, 6):
+            r.ask(words(30, seed))
+        assert r.ask([*first.history, 5]).cached == 902
+
+
 def test_what_leaves_ram_comes_back_from_disk(model, tmp_path):
     with rig(model, tmp_path, prompts_ram=0) as r:
         first = r.ask(words(150, 0), session="a")

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from moe_gateway.sessions.caller import Caller
+from moe_gateway.sessions.outline import Outline
+from moe_gateway.sessions.registry import MOST_SESSIONS, Sessions
 from tests.checkpoints.daemon import Daemon, spell_call
 from tests.checkpoints.models import write_hybrid
 from tests.checkpoints.rig import files_in
@@ -38,6 +41,12 @@ def daemon(shared_daemon):
     shared_daemon.control.ask("POST", "/sessions/drop?all")
     yield shared_daemon
     assert "Traceback" not in shared_daemon.log
+
+
+def stored(cache):
+    return [
+        f for kind in ("checkpoints", "sessions") for f in files_in(cache / "moe-gateway" / kind)
+    ]
 
 
 def opening(system="Be brief. " * 40, question="Write a file, and tell me when that is done."):
@@ -183,7 +192,7 @@ def test_moe_ctl_lists_shows_cancels_and_drops(daemon):
     name = {"x-session-id": "mine", "user-agent": b"odd\x9b2J/1.0"}
     first = daemon.chat(opening(), headers=name)
     eventually(lambda: files_in(cache, "*.checkpoint") and files_in(cache, "*.session"))
-    assert {stat.S_IMODE(path.stat().st_mode) for path in files_in(cache)} == {0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in stored(cache)} == {0o600}
     (session,) = json.loads(daemon.ctl("sessions", "--json").stdout)["sessions"]
     assert session["held"]["tokens"] == first.prompt + first.output - 1
     assert session["last"]["prompt_seconds"] > 0
@@ -202,7 +211,7 @@ def test_moe_ctl_lists_shows_cancels_and_drops(daemon):
     with daemon.http.stream("POST", CHAT, json=body, headers=name) as response:
         assert daemon.ctl("sessions", "drop", "mine").returncode == 0
         response.read()
-    assert (daemon.sessions(), files_in(cache)) == ([], [])
+    assert (daemon.sessions(), stored(cache)) == ([], [])
     assert daemon.chat(opening(), headers=name).cached == 0
 
 
@@ -241,8 +250,34 @@ def test_a_crash_and_a_restart_lose_nothing_that_was_saved(talker, tmp_path):
         assert not damaged.exists()
 
 
+def test_old_sessions_make_way_and_one_off_requests_go_first():
+    sessions = Sessions(None, context=100)
+
+    def visit(name, requests):
+        session = sessions.identify(Caller("", name=name), Outline())
+        session.requests = requests
+        sessions.update(session, [])
+
+    for number in range(MOST_SESSIONS + 1):
+        visit(f"old {number}", 9)
+    for number in range(3 * MOST_SESSIONS):
+        visit(f"one-off {number}", 1)
+    names = [session.name for session in sessions.recent_first()]
+    assert (len(names), names[0]) == (MOST_SESSIONS, f"one-off {3 * MOST_SESSIONS - 1}")
+    assert sum(name.startswith("old") for name in names) >= MOST_SESSIONS * 3 // 4 - 1
+
+
+def test_a_prompt_survives_its_clients_departure(daemon):
+    body = {"prompt": [7] * 6000, "max_tokens": 1}
+    with daemon.http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+        eventually(lambda: [s["state"] for s in daemon.sessions()] == ["reading"])
+    eventually(lambda: daemon.sessions()[0]["held"])
+    usage = daemon.ask("/v1/completions", **body)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 1000
+
+
 def test_without_a_disk_budget_nothing_is_written(talker, tmp_path):
     with Daemon(tmp_path, talker, "cache.prompts_disk=0") as daemon:
         first = daemon.chat(opening())
         assert daemon.chat(opening() + answered()).follows(first)
-    assert files_in(tmp_path / ".cache") == []
+    assert stored(tmp_path / ".cache") == []

@@ -106,6 +106,20 @@ def test_a_missing_model_is_fatal_in_one_line(tmp_path):
     assert worker.process.returncode == 1
 
 
+def test_a_stop_in_the_middle_of_a_pass_saves_the_others(hybrid, tmp_path):
+    prompt = words(9000, 6)
+    with Worker(hybrid, tmp_path) as worker:
+        history = worker.ask(words(300, 5)).history
+        reading = worker.submit(prompt, snapshots=[500])
+        while len(reading.progress) < 4:
+            worker.receive()
+    assert worker.process.returncode == 0
+    with Worker(hybrid, tmp_path) as worker:
+        assert worker.ask([*history, 1]).cached == 302
+        resumed, cold = (worker.ask(prompt[:2500], scope=scope) for scope in ("", "cold"))
+        assert resumed.logprobs == cold.logprobs
+
+
 @pytest.mark.parametrize("ending", ["hang-up", "terminate", "kill"])
 def test_checkpoints_outlive_the_worker(hybrid, tmp_path, ending):
     with Worker(hybrid, tmp_path) as worker:

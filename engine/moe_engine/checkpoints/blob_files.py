@@ -6,14 +6,14 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from moe_engine.checkpoints.blobs import Blob
+from moe_engine.checkpoints.blobs import Blob, new_name
 from moe_engine.checkpoints.envelope import PARTIAL, Unusable, open_private
 from moe_engine.disk import SECTOR
 from moe_engine.memory.arena import Arena
@@ -44,7 +44,8 @@ class BlobFiles:
         self._folder, self._device = folder, device
         self._address = ram.allocate("runtime", BUFFER_BYTES).address
         self._buffer = view(self._address, np.uint8, BUFFER_BYTES).data
-        self._threads = ThreadPoolExecutor(READ_THREADS, "checkpoints")
+        self._readers = ThreadPoolExecutor(READ_THREADS, "checkpoint-reader")
+        self._writer = ThreadPoolExecutor(1, "checkpoint-writer")  # it deletes too, in order
         self._writing: list[Future[list[int]]] = []
 
     def path(self, blob: Blob) -> Path:
@@ -61,7 +62,7 @@ class BlobFiles:
                     for blob, offset, nbytes, place in batch
                     if blob.tier is tier
                 )
-            self._writing = [self._threads.submit(list, map(self._write_piece, batch))]
+            self._writing = [self._writer.submit(list, map(self._write_piece, batch))]
             yield self._writing[0]
             for piece, checksum in zip(batch, self._writing[0].result(), strict=True):
                 checksums[piece.blob].append(checksum)
@@ -72,7 +73,7 @@ class BlobFiles:
         """Fills these addresses on the device. Returns what is wrong with any of the files."""
         wait(self._writing)
         for batch in _batches(targets):
-            reads = [self._threads.submit(self._read_piece, piece) for piece in batch]
+            reads = [self._readers.submit(self._read_piece, piece) for piece in batch]
             wait(reads)
             faults = {
                 piece.blob: str(error)
@@ -88,13 +89,20 @@ class BlobFiles:
         return {}
 
     def erase(self, blob: Blob) -> None:
+        """In the background, since a file system that trims takes 3 ms a file."""
         for path in (self.path(blob), self.path(blob).with_suffix(PARTIAL)):
-            with contextlib.suppress(OSError):
-                path.unlink()
-        blob.checksums = None
+            self._writer.submit(path.unlink, missing_ok=True)
+        blob.name, blob.checksums = new_name(), None
+
+    def in_background(self, work: Callable[[Path], None], path: Path) -> None:
+        self._writer.submit(work, path)
+
+    def settle(self) -> None:
+        wait([self._writer.submit(tuple)])
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._readers.shutdown()
+        self._writer.shutdown()
 
     def _write_piece(self, piece: Piece) -> int:
         blob, offset, nbytes, place = piece

@@ -11,13 +11,17 @@ from moe_engine.memory.base import Block
 from moe_engine.sequences import Pages
 
 
+def new_name() -> str:
+    return secrets.token_hex(12)
+
+
 @dataclass(eq=False)
 class Blob:
     """A KV page or a recurrent state. It is in at most one tier, and may be in a file too."""
 
     nbytes: int
     is_page: bool
-    name: str = field(default_factory=lambda: secrets.token_hex(12))
+    name: str = field(default_factory=new_name)
     tier: Tier | None = None
     block: Block | None = None
     checksums: list[int] | None = None  # set while its file is complete

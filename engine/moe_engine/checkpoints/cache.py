@@ -46,8 +46,7 @@ class PromptCache:
 
     def open(self, owner: Owner, tokens: list[int]) -> Lease:
         """A sequence that has read as many of these tokens as are held. Raises OutOfMemory."""
-        if self.archive and not self.archive.is_open:
-            self.archive.open()
+        self._open_archive()
         wanted = np.array(tokens, np.int32)
         while True:
             self._leases.append(lease := Lease(owner))
@@ -114,14 +113,21 @@ class PromptCache:
 
     def drop(self, session: str | None) -> None:
         """None drops everything. Pages that other conversations share stay with those."""
+        self._open_archive()
         for checkpoint in self.tree:
             if session is None or session in checkpoint.sessions:
                 if self.archive:
                     self.archive.erase(checkpoint)
                 self.residents.let_go(checkpoint)
-        if self.archive and session is None:
-            self.archive.erase_neighbours()
+        if self.archive:
+            if session is None:
+                self.archive.erase_neighbours()
+            self.archive.settle()
         self.changes += 1
+
+    def _open_archive(self) -> None:
+        if self.archive and not self.archive.is_open:
+            self.archive.open()
 
     def _restore(self, lease: Lease, checkpoint: Checkpoint, length: int) -> None:
         device, full = self._device, length // PAGE_TOKENS
@@ -190,6 +196,7 @@ class PromptCache:
         checkpoint = Checkpoint(
             owner.scope, length, pages, state, {owner.session}, time.time(), preamble, owner.side
         )
+        checkpoint.ending = last
         self.tree.insert(checkpoint, tokens)
         self.residents.hold(checkpoint)
 

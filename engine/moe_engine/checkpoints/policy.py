@@ -43,9 +43,11 @@ def save_at(checkpoint: Checkpoint) -> float:
     if checkpoint.saved or not is_likely(checkpoint):
         return math.inf
     tokens = _gain(checkpoint, lambda other: other.saved)
+    if checkpoint.ending and tokens >= MOST_UNSAVED_TOKENS:
+        return 0  # at once, since a busy agent may never pause
     overhead = checkpoint.pages[-1].nbytes + (checkpoint.state.nbytes if checkpoint.state else 0)
     patience = overhead / tokens / PATIENCE_BYTES_PER_TOKEN_SECOND
-    return checkpoint.used_at + LEAST_PAUSE_SECONDS + patience * (tokens < MOST_UNSAVED_TOKENS)
+    return checkpoint.used_at + LEAST_PAUSE_SECONDS + patience
 
 
 def last_saves(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
@@ -66,7 +68,10 @@ def _gain(checkpoint: Checkpoint, kept: Callable[[Checkpoint], bool]) -> int:
 def _expected_tokens(checkpoint: Checkpoint, kept: Callable[[Checkpoint], bool]) -> float:
     if not checkpoint.state and any(map(kept, checkpoint.children)):
         return 0  # without recurrent state, a longer checkpoint serves every prefix
-    return _gain(checkpoint, kept) * (1 if is_likely(checkpoint) else UNLIKELY)
+    if not is_likely(checkpoint):
+        return _gain(checkpoint, kept) * UNLIKELY
+    # Unlikely ones go first, so the end of a short reply must not count on the snapshot before it.
+    return _gain(checkpoint, lambda other: kept(other) and is_likely(other))
 
 
 def _freed_bytes(checkpoint: Checkpoint, holders: Callable[[Blob], int]) -> int:

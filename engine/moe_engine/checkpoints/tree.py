@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_engine.checkpoints.blobs import Blob
+from moe_engine.checkpoints.blobs import Blob, new_name
 
 Tokens = NDArray[np.int32]
 
@@ -27,9 +26,10 @@ class Checkpoint:
     used_at: float
     preamble: bool = False  # other conversations are likely to begin with it
     side: bool = False  # left by a request that nothing is likely to follow
+    ending: bool = False  # a request ended here
     resident: bool = False
     saved: bool = False
-    name: str = field(default_factory=lambda: secrets.token_hex(12))
+    name: str = field(default_factory=new_name)
     parent: Checkpoint | None = field(default=None, repr=False)
     children: list[Checkpoint] = field(default_factory=list, repr=False)
     edge: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # since the parent

@@ -77,7 +77,8 @@ class Sessions:
         if self._store:
             self._store.save(session)
         while len(self._all) > MOST_SESSIONS or sum(self._sizes.values()) > MOST_BYTES:
-            self.forget(min(self._all.values(), key=lambda s: (s.requests > 1, s.used_at)))
+            older = self.recent_first()[len(self._all) // 4 :]
+            self.forget(min(older, key=lambda s: (s.requests > 1, s.used_at)))
 
     def forget(self, session: Session | None) -> asyncio.Future[None] | None:
         """None forgets all. The result is done once the files are gone."""

@@ -63,7 +63,10 @@ class Visit:
             case Content():
                 self._text.append(event.text)
             case CallEnd():
-                self._calls.append(Call("", event.name, parse_json(event.arguments)))
+                try:
+                    self._calls.append(Call("", event.name, parse_json(event.arguments)))
+                except ValueError:  # nested too deeply to be taken back either
+                    self._faithful = False
             case CallBroken():
                 self._faithful = False
             case Done():
