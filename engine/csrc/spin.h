@@ -6,7 +6,8 @@
 namespace moe {
 
 inline double now_seconds() {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
 }
 
 // False if `ready` did not hold in time. Yields, so that a thread that shares the core can run.

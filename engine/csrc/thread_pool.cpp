@@ -33,7 +33,8 @@ void ThreadPool::run(int count, Function function, const void* context) {
     unclaimed_ = count;
     wake();
     take_tasks();
-    while (!spin_until([&] { return unfinished_ == 0; }, 1.0)) {}
+    while (!spin_until([&] { return unfinished_ == 0; }, 1.0)) {
+    }
 }
 
 void ThreadPool::take_tasks() {

@@ -13,7 +13,8 @@ static void prepare_attention(const Attention& a, int r, float* queries) {
     const Row& row = a.rows[r];
     const int dim = a.dim, half = a.rotated / 2, step = a.adjacent ? 1 : half;
     float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-    for (int i = 0; i < half; i++) sincosf(float(row.position) * a.frequencies[i], sines + i, cosines + i);
+    for (int i = 0; i < half; i++)
+        sincosf(float(row.position) * a.frequencies[i], sines + i, cosines + i);
     auto turn = [&](const float* x, const float* weight, float* out) {
         if (weight) norm(x, weight, dim, a.epsilon, out);
         else __builtin_memcpy(out, x, dim * sizeof(float));
@@ -36,16 +37,19 @@ static void prepare_attention(const Attention& a, int r, float* queries) {
             turn(a.k + at, a.k_norm, key);
             for (int d = 0; d < dim; d += 32) {
                 K::store(tiles + h * K::tile_bytes(dim), dim, token, d, key + d);
-                K::store(tiles + (a.kv_heads + h) * K::tile_bytes(dim), dim, token, d, a.v + at + d);
+                K::store(tiles + (a.kv_heads + h) * K::tile_bytes(dim), dim, token, d,
+                         a.v + at + d);
             }
         }
     });
 }
 
-static void decode_block(const Attention& a, const Row& row, int tile, int position, int count, float* out) {
+static void decode_block(const Attention& a, const Row& row, int tile, int position, int count,
+                         float* out) {
     const int dim = a.dim, first = position % PAGE_TOKENS;
     with_kv_format(a.kv_format, [&]<class K>(K) {
-        const u8* data = row.pages[position / PAGE_TOKENS] + a.page_offset + tile * K::tile_bytes(dim);
+        const u8* data =
+            row.pages[position / PAGE_TOKENS] + a.page_offset + tile * K::tile_bytes(dim);
         for (int t = 0; t < count; t++)
             for (int d = 0; d < dim; d += 8) K::load(data, dim, first + t, d, out + t * dim + d);
     });
@@ -56,19 +60,22 @@ MOE_INLINE void score_block(const float* query, const float* keys, int dim, floa
     for (int t = 0; t < KEY_BLOCK; t += 8) {
         Floats totals[8] = {};
         for (int d = 0; d < dim; d += 8)
-            for (int j = 0; j < 8; j++) totals[j] = fma(load(query + d), load(keys + (t + j) * dim + d), totals[j]);
+            for (int j = 0; j < 8; j++)
+                totals[j] = fma(load(query + d), load(keys + (t + j) * dim + d), totals[j]);
         sum_four(totals[0], totals[1], totals[2], totals[3], scores + t);
         sum_four(totals[4], totals[5], totals[6], totals[7], scores + t + 4);
     }
 }
 
 // `dim` is a multiple of 64.
-MOE_INLINE void add_values(float* out, const float* weights, const float* values, int count, int dim) {
+MOE_INLINE void add_values(float* out, const float* weights, const float* values, int count,
+                           int dim) {
     for (int d = 0; d < dim; d += 64) {
         Floats totals[8];
         for (int j = 0; j < 8; j++) totals[j] = load(out + d + 8 * j);
         for (int t = 0; t < count; t++)
-            for (int j = 0; j < 8; j++) totals[j] = fma(splat(weights[t]), load(values + t * dim + d + 8 * j), totals[j]);
+            for (int j = 0; j < 8; j++)
+                totals[j] = fma(splat(weights[t]), load(values + t * dim + d + 8 * j), totals[j]);
         for (int j = 0; j < 8; j++) store(out + d + 8 * j, totals[j]);
     }
 }
@@ -78,7 +85,8 @@ static void soften(float* scores, int count, float* summary) {
     int padded = (count + 7) / 8 * 8;
     for (int t = count; t < padded; t++) scores[t] = -INFINITY;
     Floats largest = splat(-INFINITY), total = {};
-    for (int t = 0; t < padded; t += 8) largest = load(scores + t) > largest ? load(scores + t) : largest;
+    for (int t = 0; t < padded; t += 8)
+        largest = load(scores + t) > largest ? load(scores + t) : largest;
     float top = largest[0];
     for (int i = 1; i < 8; i++) top = largest[i] > top ? largest[i] : top;
     for (int t = 0; t < padded; t++) scores[t] = softmax_term(scores[t] - top);
@@ -114,7 +122,8 @@ static void attend(const AttentionTask& task) {
     for (int t = 0; t < longest; t += KEY_BLOCK) {
         decode_block(a, row, a.kv_heads + task.kv_head, start + t, in_block(longest - t), block);
         for (int q = 0; q < queries; q++)
-            add_values(task.partials + q * (dim + 8), scores[q] + t, block, in_block(visible(q) - t), dim);
+            add_values(task.partials + q * (dim + 8), scores[q] + t, block,
+                       in_block(visible(q) - t), dim);
     }
 }
 

@@ -10,7 +10,7 @@ static void convolve(const Convolution& c, int first, int channels) {
     for (int r = 0; r < c.count; r++) {
         const Row& row = c.rows[r];
         float* state = (float*)(row.state + c.state_offset) + first;
-        float *__restrict x0 = state, *__restrict x1 = state + c.channels, *__restrict x2 = state + 2 * c.channels;
+        float* __restrict x0 = state, * __restrict x1 = state + c.channels, * __restrict x2 = state + 2 * c.channels;
         const float* __restrict x = c.x + r * c.channels + first;
         float* __restrict out = c.out + r * c.channels + first;
 #pragma GCC ivdep
@@ -46,7 +46,8 @@ static void delta_rule(const DeltaRule& d, int head) {
             float *s = state + j * N, recalled[4];
             Floats totals[4] = {}, outs[4] = {}, change[4];
             for (int i = 0; i < N; i += 8)
-                for (int c = 0; c < 4; c++) totals[c] = fma(load(s + c * N + i), load(k + i), totals[c]);
+                for (int c = 0; c < 4; c++)
+                    totals[c] = fma(load(s + c * N + i), load(k + i), totals[c]);
             sum_four(totals[0], totals[1], totals[2], totals[3], recalled);
             for (int c = 0; c < 4; c++) change[c] = splat(beta * (v[j + c] - keep * recalled[c]));
             for (int i = 0; i < N; i += 8)

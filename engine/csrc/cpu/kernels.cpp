@@ -12,7 +12,7 @@
 namespace moe::MOE_ISA {
 
 extern const Kernels kernels = {
-    MOE_NAME(MOE_ISA), pack, multiply, dequantise, norm, swiglu, gate, add_scaled,
+    MOE_NAME(MOE_ISA), pack,   multiply, dequantise, norm, swiglu, gate, add_scaled,
     prepare_attention, attend, convolve, delta_rule,
 };
 

@@ -26,7 +26,8 @@ MOE_INLINE Floats load_weights(const typename F::Stored* p) {
 #ifdef __F16C__
     if constexpr (F::ID == F16::ID) return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p));
     if constexpr (F::ID == BF16::ID)
-        return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16);
+        return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)),
+                                         16);
 #endif
     float values[8];
     for (int i = 0; i < 8; i++) values[i] = F::value(p[i]);
@@ -39,7 +40,8 @@ static float float_dot(const typename F::Stored* row, const float* x, int width)
     for (int q = 0; q < FLOAT_LANES / 32; q++) {
         Floats totals[4] = {};
         for (int k = 32 * q; k < width; k += FLOAT_LANES)
-            for (int j = 0; j < 4; j++) totals[j] = fma(load_weights<F>(row + k + 8 * j), load(x + k + 8 * j), totals[j]);
+            for (int j = 0; j < 4; j++)
+                totals[j] = fma(load_weights<F>(row + k + 8 * j), load(x + k + 8 * j), totals[j]);
         float sums[4];
         sum_four(totals[0], totals[1], totals[2], totals[3], sums);
         quarters[q] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
@@ -47,13 +49,15 @@ static float float_dot(const typename F::Stored* row, const float* x, int width)
     return (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
 }
 
-static void multiply(Matrix m, const Input* inputs, int count, float* out, int stride, Packed* panel) {
+static void multiply(Matrix m, const Input* inputs, int count, float* out, int stride,
+                     Packed* panel) {
     with_format(m.format, [&]<class F>(F) {
         if constexpr (F::IS_FLOAT) {
             auto* rows = (const typename F::Stored*)m.data;
             for (int t = 0; t < count; t++)
                 for (int r = 0; r < m.rows; r++)
-                    out[t * stride + r] = float_dot<F>(rows + u64(r) * m.width, inputs[t].values, m.width);
+                    out[t * stride + r] =
+                        float_dot<F>(rows + u64(r) * m.width, inputs[t].values, m.width);
         } else {
             multiply_quantised<F>(m, inputs, count, out, stride, panel);
         }
@@ -65,7 +69,8 @@ static void dequantise(Matrix m, float* out) {
         for (int r = 0; r < m.rows; r++, out += m.width) {
             const u8* row = m.data + u64(r) * row_bytes<F>(m.width);
             if constexpr (F::IS_FLOAT) {
-                for (int k = 0; k < m.width; k++) out[k] = F::value(((const typename F::Stored*)row)[k]);
+                for (int k = 0; k < m.width; k++)
+                    out[k] = F::value(((const typename F::Stored*)row)[k]);
             } else {
                 for (int g = 0; g < m.width / GROUP; g++) {
                     Group w = group_of<F>(row, g / 16, g % 16);

@@ -7,7 +7,9 @@ namespace moe::MOE_ISA {
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool VNNI = true;
-MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) { return _mm256_dpbusd_epi32(total, w, x); }
+MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) {
+    return _mm256_dpbusd_epi32(total, w, x);
+}
 #else
 constexpr bool VNNI = false;
 MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) {
@@ -16,7 +18,7 @@ MOE_INLINE __m256i dot4(__m256i total, __m256i w, __m256i x) {
 }
 #endif
 
-constexpr int TILE = 4;  // inputs that share one decoding of the weights
+constexpr int TILE = 4;               // inputs that share one decoding of the weights
 constexpr int PREFETCH_BYTES = 2048;  // a third faster than none on a Xeon; 4,096 gains no more
 
 // VNNI takes unsigned weights only, so signed codes are moved up by 128.
@@ -41,7 +43,8 @@ template <class F>
 MOE_INLINE Floats accumulate(Floats total, const Half& w, const Packed& x) {
     __m256 centred = _mm256_cvtepi32_ps(group_dots<F>(w, x)), sum = load(x.sum);
     if constexpr (zero_of<F> != 0) centred = fma(splat(-zero_of<F>), sum, centred);
-    __m256 term = F::HAS_MINIMUM ? _mm256_fmsub_ps(w.scale, centred, w.minimum * sum) : w.scale * centred;
+    __m256 term =
+        F::HAS_MINIMUM ? _mm256_fmsub_ps(w.scale, centred, w.minimum * sum) : w.scale * centred;
     return fma(load(x.scale), term, total);
 }
 
@@ -73,14 +76,16 @@ MOE_INLINE void decode_row(const u8* row, int width, Visit visit) {
 
 // `halves(row, visit)` supplies the weights.
 template <class F, int N, class Halves>
-MOE_INLINE void multiply_tile(int rows, Halves halves, const Input* inputs, float* out, int stride) {
+MOE_INLINE void multiply_tile(int rows, Halves halves, const Input* inputs, float* out,
+                              int stride) {
     const Packed* x[N];
     for (int t = 0; t < N; t++) x[t] = inputs[t].packed;
     for (int r = 0; r < rows; r++) {
         Floats totals[TILE][2] = {};
         halves(r, [&](int index, int half, const Half& w) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-            for (int t = 0; t < N; t++) totals[t][half] = accumulate<F>(totals[t][half], w, x[t][index]);
+            for (int t = 0; t < N; t++)
+                totals[t][half] = accumulate<F>(totals[t][half], w, x[t][index]);
         });
         auto folded = [&](int t) { return totals[t % N][0] + totals[t % N][1]; };
         float sums[TILE];
@@ -131,7 +136,8 @@ MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
             const __m256 a = load(x), b = load(x + 8);
             const __m256 sign = _mm256_set1_ps(-0.0f);
             __m256 eight = _mm256_max_ps(_mm256_andnot_ps(sign, a), _mm256_andnot_ps(sign, b));
-            __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+            __m128 four =
+                _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
             four = _mm_max_ps(four, _mm_movehl_ps(four, four));
             Rounding rounding = int8_rounding(_mm_max_ss(four, _mm_movehdup_ps(four))[0]);
             out.scale[pair + 4 * odd] = rounding.scale;

@@ -7,7 +7,8 @@ namespace moe::MOE_ISA {
 MOE_INLINE int lane_of(int g) { return g % 16 / 4 + 4 * (g % 2); }
 
 template <class F>
-static void multiply_quantised(Matrix m, const Input* inputs, int count, float* out, int stride, Packed*) {
+static void multiply_quantised(Matrix m, const Input* inputs, int count, float* out, int stride,
+                               Packed*) {
     for (int r = 0; r < m.rows; r++) {
         const u8* row = m.data + u64(r) * row_bytes<F>(m.width);
         for (int t = 0; t < count; t++) {
@@ -16,7 +17,8 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
                 Group w = group_of<F>(row, g / 16, g % 16);
                 const Packed& x = inputs[t].packed[g / 16 * 2 + g / 2 % 2];
                 int lane = lane_of(g), dot = 0;
-                for (int i = 0; i < GROUP; i++) dot += code_of<F>(w, i) * ((const i8*)&x.codes[i / 4][lane])[i % 4];
+                for (int i = 0; i < GROUP; i++)
+                    dot += code_of<F>(w, i) * ((const i8*)&x.codes[i / 4][lane])[i % 4];
                 totals[g % 16] = accumulate<F>(totals[g % 16], w, dot, x.scale[lane], x.sum[lane]);
             }
             for (int shift = 12; shift >= 0; shift -= 4) {

@@ -10,10 +10,18 @@
 
 namespace moe {
 
-namespace portable { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx_vnni { extern const Kernels kernels; }
-namespace avx512_vnni { extern const Kernels kernels; }
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx_vnni {
+extern const Kernels kernels;
+}
+namespace avx512_vnni {
+extern const Kernels kernels;
+}
 
 std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
@@ -24,7 +32,8 @@ std::vector<const Kernels*> usable_kernels() {
             usable.push_back(&avx512_vnni::kernels);
 #ifdef MOE_HAS_avx_vnni
         unsigned a, b, c, d;
-        if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) usable.push_back(&avx_vnni::kernels);
+        if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4)
+            usable.push_back(&avx_vnni::kernels);
 #endif
         usable.push_back(&avx2::kernels);
     }
@@ -78,8 +87,8 @@ void Cpu::dequantise(Matrix weights, float* out) {
              [&](i64 r) { kernels.dequantise(weights.slice(r, 1), out + r * weights.width); });
 }
 
-void Cpu::norm(float* out, const float* x, const float* weight, const float* gate, int rows, int width,
-               float epsilon) {
+void Cpu::norm(float* out, const float* x, const float* weight, const float* gate, int rows,
+               int width, float epsilon) {
     for_rows(rows, width, [&](i64 r) {
         kernels.norm(x + r * width, weight, width, epsilon, out + r * width);
         if (gate) kernels.swiglu(gate + r * width, out + r * width, width, out + r * width);
@@ -87,12 +96,15 @@ void Cpu::norm(float* out, const float* x, const float* weight, const float* gat
 }
 
 void Cpu::swiglu(float* out, const float* gate, const float* up, int rows, int width) {
-    for_rows(rows, width, [&](i64 r) { kernels.swiglu(gate + r * width, up + r * width, width, out + r * width); });
+    for_rows(rows, width, [&](i64 r) {
+        kernels.swiglu(gate + r * width, up + r * width, width, out + r * width);
+    });
 }
 
 void Cpu::add(float* total, const float* x, const float* gate, float scale, int rows, int width) {
     for_rows(rows, width, [&](i64 r) {
-        kernels.add_scaled(total + r * width, x + r * width, gate ? scale * sigmoid(gate[r]) : scale, width);
+        kernels.add_scaled(total + r * width, x + r * width,
+                           gate ? scale * sigmoid(gate[r]) : scale, width);
     });
 }
 
@@ -126,11 +138,13 @@ void Cpu::attend_tile(const Attention& a, const float* queries, int first_row, i
     const size_t each = rows * group * (dim + 8);
     partials_.resize(std::max<size_t>(partials_.size(), a.kv_heads * splits * each));
     pool.run(a.kv_heads * splits, [&](int task) {
-        kernels.attend({&a, queries, first_row, rows, task / splits, task % splits, &partials_[task * each]});
+        kernels.attend(
+            {&a, queries, first_row, rows, task / splits, task % splits, &partials_[task * each]});
     });
     for_rows(rows * a.heads, splits * dim, [&](int i) {
         int r = i / a.heads, head = i % a.heads;
-        const float* partial = &partials_[head / group * splits * each + (r * group + head % group) * (dim + 8)];
+        const float* partial =
+            &partials_[head / group * splits * each + (r * group + head % group) * (dim + 8)];
         i64 at = first_row * a.heads + i;
         float top = -INFINITY, total = 0, *out = a.out + at * dim;
         for (int s = 0; s < splits; s++) top = std::max(top, partial[s * each + dim]);

@@ -51,8 +51,8 @@ public:
 
     void linear(const float* x, int rows, const std::vector<Product>& products);
     void dequantise(Matrix weights, float* out);
-    void norm(float* out, const float* x, const float* weight, const float* gate, int rows, int width,
-              float epsilon);
+    void norm(float* out, const float* x, const float* weight, const float* gate, int rows,
+              int width, float epsilon);
     void swiglu(float* out, const float* gate, const float* up, int rows, int width);
     void add(float* total, const float* x, const float* gate, float scale, int rows, int width);
     void route(int* experts, float* weights, const float* logits, int rows, int count, int used);

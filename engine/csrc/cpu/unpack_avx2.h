@@ -73,7 +73,8 @@ MOE_INLINE void unpack(Q8_0, const u8* span, int half, Half& w) {
 // Lane l becomes the unsigned byte first + step * (l % 4) + upper * (l / 4) of its side of `v`.
 MOE_INLINE __m256i spread_bytes(__m256i v, int first, int step, int upper = 0) {
     auto at = [&](int l) { return int(0x80808000u) | (first + step * (l % 4) + upper * (l / 4)); };
-    return _mm256_shuffle_epi8(v, _mm256_setr_epi32(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+    return _mm256_shuffle_epi8(
+        v, _mm256_setr_epi32(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
 }
 
 // The two halves share bytes here, and the compiler shares their work.
@@ -83,7 +84,9 @@ MOE_INLINE void unpack_k(const u8* block, const u8* codes, int half, Half& w) {
     for (int i = 0; i < 4; i++) w.codes[i] = bits(w.codes[i], 4 * half, 15);
 
     // `k_factors` on words: the low scales, the high scales, the low minimums, the high minimums.
-    auto words = [](int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); };
+    auto words = [](int a, int b, int c, int d) {
+        return _mm256_setr_epi32(a, b, c, d, a, b, c, d);
+    };
     const __m256i head = load16_twice(block);
     __m256i low = _mm256_srlv_epi32(_mm256_shuffle_epi32(head, 0b11'10'11'01), words(0, 0, 0, 4));
     __m256i high = _mm256_srli_epi32(_mm256_shuffle_epi32(head, 0b10'00'01'00), 2);
@@ -94,12 +97,15 @@ MOE_INLINE void unpack_k(const u8* block, const u8* codes, int half, Half& w) {
     w.minimum = _mm256_movehdup_ps(units) * _mm256_cvtepi32_ps(spread_bytes(factors, 8 + half, 2));
 }
 
-MOE_INLINE void unpack(Q4_K, const u8* block, int half, Half& w) { unpack_k(block, block + 16, half, w); }
+MOE_INLINE void unpack(Q4_K, const u8* block, int half, Half& w) {
+    unpack_k(block, block + 16, half, w);
+}
 
 MOE_INLINE void unpack(Q5_K, const u8* block, int half, Half& w) {
     unpack_k(block, block + 48, half, w);
     for (int i = 0; i < 4; i++) {
-        __m256i word = (__m256i)_mm256_permutevar_ps((__m256)load32(block + 16), _mm256_set1_epi32(i));
+        __m256i word =
+            (__m256i)_mm256_permutevar_ps((__m256)load32(block + 16), _mm256_set1_epi32(i));
         word = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6));
         w.codes[i] |= bits(word, half - 4, 16);
     }
@@ -112,7 +118,8 @@ MOE_INLINE void unpack(Q6_K, const u8* block, int half, Half& w) {
     });
     __m256i scales = spread_bytes(load16_twice(block + 192), 2 * half, 4, 1);
     scales = _mm256_srai_epi32(_mm256_slli_epi32(scales, 24), 24);
-    w.scale = _mm256_cvtph_ps(_mm_set1_epi16(*(const short*)(block + 208))) * _mm256_cvtepi32_ps(scales);
+    w.scale =
+        _mm256_cvtph_ps(_mm_set1_epi16(*(const short*)(block + 208))) * _mm256_cvtepi32_ps(scales);
 }
 
 }  // namespace moe::MOE_ISA

@@ -36,7 +36,8 @@ MOE_INLINE void sum_four(Floats a, Floats b, Floats c, Floats d, float* out) {
 MOE_INLINE float dot(const float* a, const float* b, int count) {
     Floats totals[4] = {};
     for (int i = 0; i < count; i += 32)
-        for (int j = 0; j < 4; j++) totals[j] = fma(load(a + i + 8 * j), load(b + i + 8 * j), totals[j]);
+        for (int j = 0; j < 4; j++)
+            totals[j] = fma(load(a + i + 8 * j), load(b + i + 8 * j), totals[j]);
     return sum((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 

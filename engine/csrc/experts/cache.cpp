@@ -69,7 +69,8 @@ void ExpertCache::next_step() { step_++; }
 
 void ExpertCache::touch(int expert, int steps_ago) {
     double now = (double(step_) - steps_ago) / HALF_LIFE;
-    update(expert, [&](Entry& e) { e.heat = std::max(e.heat, now) + log2(1 + exp2(-fabs(e.heat - now))); });
+    update(expert,
+           [&](Entry& e) { e.heat = std::max(e.heat, now) + log2(1 + exp2(-fabs(e.heat - now))); });
 }
 
 void ExpertCache::prefer(const std::vector<int>& experts) {
@@ -190,13 +191,15 @@ std::vector<Move> ExpertCache::start_moves(double bytes_up, double bytes_down) {
         int ram_room = spare_holds(pool);
         double part = double(pool.experts) / entries_.size() / pool.slot_bytes;
 
-        int reserve = std::clamp(pool.slots[VRAM] / 16, 1, MOST_WRITTEN_BACK) - int(pool.free[VRAM].size());
+        int reserve =
+            std::clamp(pool.slots[VRAM] / 16, 1, MOST_WRITTEN_BACK) - int(pool.free[VRAM].size());
         std::vector<int> cold = cold_end(pool, reserve);
         pool.cold_line = cold.empty() ? -INFINITY : heat(cold.back());
         double budget = bytes_down * part;
         for (int expert : cold) {
             if (budget <= 0 || ram_room <= 0) break;
-            if (place(expert) == ONLY_VRAM && worth_keeping(pool, expert) && start_move(expert, RAM))
+            if (place(expert) == ONLY_VRAM && worth_keeping(pool, expert) &&
+                start_move(expert, RAM))
                 budget--, ram_room--;
         }
 
@@ -217,7 +220,8 @@ std::vector<Move> ExpertCache::start_moves(double bytes_up, double bytes_down) {
 
 void ExpertCache::finish_moves() {
     for (const Move& move : moves_)
-        update(move.expert, [&](Entry& e) { e.slot[move.to] = move.to_slot, e.moving = false, e.holds--; });
+        update(move.expert,
+               [&](Entry& e) { e.slot[move.to] = move.to_slot, e.moving = false, e.holds--; });
     moves_.clear();
 }
 
@@ -260,7 +264,8 @@ bool ExpertCache::consistent() const {
     }
     for (int expert = 0; expert < int(entries_.size()); expert++) {
         const Entry& e = entries_[expert];
-        if (e.holds != e.moving || !pools_[e.pool].at[place(expert)].count({e.heat, expert})) return false;
+        if (e.holds != e.moving || !pools_[e.pool].at[place(expert)].count({e.heat, expert}))
+            return false;
     }
     return true;
 }

@@ -84,7 +84,7 @@ private:
         u64 slot_bytes;
         int experts = 0, slots[2] = {};
         std::vector<int> free[2];
-        Ranking at[4];               // by Place
+        Ranking at[4];                 // by Place
         double cold_line = -INFINITY;  // VRAM's experts up to this heat keep a copy in RAM
     };
 

@@ -20,11 +20,13 @@ static T* at_least(std::vector<T>& buffer, size_t size) {
 void Choices::assign(int first_expert, int expert_count, const int* chosen, int pair_count) {
     pairs_.resize(pair_count);
     std::iota(pairs_.begin(), pairs_.end(), 0);
-    std::sort(pairs_.begin(), pairs_.end(), [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
+    std::sort(pairs_.begin(), pairs_.end(),
+              [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
     all.clear();
     for (int start = 0, end = 0; start < pair_count; start = end) {
         int index = chosen[pairs_[start]];
-        if (index < 0 || index >= expert_count) throw std::logic_error("the router chose no valid expert");
+        if (index < 0 || index >= expert_count)
+            throw std::logic_error("the router chose no valid expert");
         while (end < pair_count && chosen[pairs_[end]] == index) end++;
         all.push_back({first_expert + index, {&pairs_[start], size_t(end - start)}});
     }
@@ -50,10 +52,12 @@ static std::span<const Choice> take_wave(std::span<const Choice>& left) {
 
 void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, const int* chosen,
                                 const float* weights, float scale, bool decoding) {
-    const int first = layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
+    const int first = layer * store_.experts_per_layer,
+              hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, chosen, rows * used_);
     if (decoding)
-        for (const Choice& choice : choices_.all) store_.count_hit(choice.expert), store_.cache.touch(choice.expert);
+        for (const Choice& choice : choices_.all)
+            store_.count_hit(choice.expert), store_.cache.touch(choice.expert);
     double seconds_before = seconds;
     u64 bytes_before = bytes;
 
@@ -70,20 +74,22 @@ void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, c
         cpu_.pool.run(parts, [&](int part) {
             for (size_t i = 0; i < pairs.size(); i++)
                 if (i64 row = pairs[i] / used_; row % parts == part)
-                    cpu_.kernels.add_scaled(x + row * hidden, results + i * hidden, scale * weights[pairs[i]], hidden);
+                    cpu_.kernels.add_scaled(x + row * hidden, results + i * hidden,
+                                            scale * weights[pairs[i]], hidden);
         });
         wave = next, lease = std::move(next_lease);
     }
     if (decoding) decode_seconds += seconds - seconds_before, decode_bytes += bytes - bytes_before;
 }
 
-int ExpertCompute::compute_some(const std::vector<int>& experts, const float* u, int rows, const int* chosen,
-                                float* out) {
+int ExpertCompute::compute_some(const std::vector<int>& experts, const float* u, int rows,
+                                const int* chosen, float* out) {
     if (experts.empty()) return 0;
     cpu_.pool.wake();
     const int count = store_.experts_per_layer;
     choices_.assign(experts[0] / count * count, count, chosen, rows * used_);
-    std::erase_if(choices_.all, [&](const Choice& c) { return !std::ranges::binary_search(experts, c.expert); });
+    std::erase_if(choices_.all,
+                  [&](const Choice& c) { return !std::ranges::binary_search(experts, c.expert); });
     set_input(u, rows, store_.layout(experts[0]).parts[0].width);
     compute(choices_.all, out);
     int pairs = 0;
@@ -111,7 +117,8 @@ void ExpertCompute::run(std::vector<Work> works) {
     for (Work& work : works) {
         work.first = gathered_.size();
         for (int pair : work.choice->pairs) gathered_.push_back(input_.inputs()[pair / used_]);
-        for (int part = 0; part < 3; part++) work.parts[part] = store_.matrix_in_ram(work.choice->expert, part);
+        for (int part = 0; part < 3; part++)
+            work.parts[part] = store_.matrix_in_ram(work.choice->expert, part);
         bytes += store_.cache.slot_bytes(work.choice->expert);
     }
     const int width = works[0].parts[0].rows, hidden = works[0].parts[2].rows;
@@ -124,9 +131,12 @@ void ExpertCompute::run(std::vector<Work> works) {
         const Work& work = works[task / slices];
         int row = task % slices * slice, count = work.choice->pairs.size();
         size_t at = size_t(work.first) * width + row;
-        cpu_.multiply(work.parts[0].slice(row, slice), &gathered_[work.first], count, gate + at, width);
-        cpu_.multiply(work.parts[1].slice(row, slice), &gathered_[work.first], count, up + at, width);
-        for (int t = 0; t < count; t++, at += width) cpu_.kernels.swiglu(gate + at, up + at, slice, up + at);
+        cpu_.multiply(work.parts[0].slice(row, slice), &gathered_[work.first], count, gate + at,
+                      width);
+        cpu_.multiply(work.parts[1].slice(row, slice), &gathered_[work.first], count, up + at,
+                      width);
+        for (int t = 0; t < count; t++, at += width)
+            cpu_.kernels.swiglu(gate + at, up + at, slice, up + at);
     });
     middle_.assign(cpu_, up, gathered_.size(), width);
 

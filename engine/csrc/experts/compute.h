@@ -36,7 +36,8 @@ public:
 
     // `compute` for some experts of a layer, in ascending order. Gives the number of their pairs.
     // It only reads the store, so another thread may go on streaming the other experts.
-    int compute_some(const std::vector<int>& experts, const float* u, int rows, const int* chosen, float* out);
+    int compute_some(const std::vector<int>& experts, const float* u, int rows, const int* chosen,
+                     float* out);
 
     void set_input(const float* u, int rows, int hidden) { input_.assign(cpu_, u, rows, hidden); }
 

@@ -5,12 +5,20 @@
 namespace moe {
 
 static u32 read_ticket(const u32& ticket) { return __atomic_load_n(&ticket, __ATOMIC_ACQUIRE); }
-static void write_ticket(u32& ticket, u32 value) { __atomic_store_n(&ticket, value, __ATOMIC_RELEASE); }
+static void write_ticket(u32& ticket, u32 value) {
+    __atomic_store_n(&ticket, value, __ATOMIC_RELEASE);
+}
 
 ExpertService::ExpertService(Cpu& cpu, ExpertStore& store, ExpertCompute& compute, Mailbox* mailbox,
                              int used, double upload_share, double timeout_seconds)
-    : split(upload_share), cpu_(cpu), store_(store), compute_(compute), box_(*mailbox), used_(used),
-      timeout_seconds_(timeout_seconds), thread_([this] { work(); }) {}
+    : split(upload_share),
+      cpu_(cpu),
+      store_(store),
+      compute_(compute),
+      box_(*mailbox),
+      used_(used),
+      timeout_seconds_(timeout_seconds),
+      thread_([this] { work(); }) {}
 
 ExpertService::~ExpertService() {
     state_ = STOPPING;
@@ -19,7 +27,8 @@ ExpertService::~ExpertService() {
 }
 
 void ExpertService::begin(int rows, int layers) {
-    if (state_ != IDLE || rows < 1 || rows > MAX_ROWS) throw std::logic_error("cannot begin this step");
+    if (state_ != IDLE || rows < 1 || rows > MAX_ROWS)
+        throw std::logic_error("cannot begin this step");
     rows_ = rows, layers_ = layers;
     state_ = SERVING;
     state_.notify_all();
@@ -50,7 +59,9 @@ void ExpertService::work() {
 void ExpertService::await_request() {
     ticket_++;
     for (int row = 0; row < rows_; row++) {
-        auto posted = [&] { return read_ticket(box_.requested[row]) == ticket_ || state_ == STOPPING; };
+        auto posted = [&] {
+            return read_ticket(box_.requested[row]) == ticket_ || state_ == STOPPING;
+        };
         if (!spin_until(posted, timeout_seconds_) || state_ == STOPPING)
             throw StallError("the GPU stopped answering");
     }
@@ -62,7 +73,8 @@ void ExpertService::await_request() {
 }
 
 void ExpertService::serve_layer() {
-    const int first = box_.layer * store_.experts_per_layer, hidden = store_.layout(first).parts[0].width;
+    const int first = box_.layer * store_.experts_per_layer,
+              hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, box_.experts, rows_ * used_);
     for (const Choice& choice : choices_.all) store_.count_hit(choice.expert);
     // Nothing is evicted between here and the next request, by when the GPU is done with its slots.
@@ -78,7 +90,8 @@ void ExpertService::serve_layer() {
 void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden) {
     double start = now_seconds(), seconds = compute_.seconds;
     u64 bytes = compute_.bytes;
-    bool reads_disk = std::ranges::any_of(on_cpu, [&](const Choice& c) { return store_.loading(c.expert); });
+    bool reads_disk =
+        std::ranges::any_of(on_cpu, [&](const Choice& c) { return store_.loading(c.expert); });
     try {
         compute_.set_input(activations_of(&box_), rows_, hidden);
         compute_.compute(on_cpu, results_of(&box_, hidden));
@@ -86,7 +99,8 @@ void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden) {
         failure_ = std::current_exception();  // the graph must still be led to its end
     }
     write_ticket(box_.computed, ticket_);
-    compute_.decode_seconds += compute_.seconds - seconds, compute_.decode_bytes += compute_.bytes - bytes;
+    compute_.decode_seconds += compute_.seconds - seconds,
+        compute_.decode_bytes += compute_.bytes - bytes;
     if (!reads_disk) split.cpu.record(compute_.bytes - bytes, now_seconds() - start);
 }
 
@@ -98,7 +112,8 @@ void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
         Job& job = plan.jobs[jobs++];
         job.slot = (u8*)store_.address(VRAM, choice.expert).own;
         job.source = (const u8*)source;
-        for (int part = 0; part < 3; part++) job.offsets[part] = store_.part_offset(choice.expert, part);
+        for (int part = 0; part < 3; part++)
+            job.offsets[part] = store_.part_offset(choice.expert, part);
         job.count = choice.pairs.size();
         for (u32 i = 0; i < job.count; i++) plan.cpu_result[job.pairs[i] = choice.pairs[i]] = 0;
     };
@@ -108,7 +123,8 @@ void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
         if (cache.slot(VRAM, choice.expert) != NO_SLOT) hits.push_back(choice);
         else (store_.loading(choice.expert) ? on_cpu : misses).push_back(choice);
     }
-    std::ranges::sort(misses, [&](auto& a, auto& b) { return cache.heat(a.expert) > cache.heat(b.expert); });
+    std::ranges::sort(
+        misses, [&](auto& a, auto& b) { return cache.heat(a.expert) > cache.heat(b.expert); });
     u32 wanted = split.uploads(misses.size());
     for (const Choice& choice : misses) {
         if (jobs < wanted && cache.admit(VRAM, choice.expert) != NO_SLOT) {

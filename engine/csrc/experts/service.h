@@ -23,7 +23,8 @@ public:
 
     // From `begin` to `finish` the store, the CPU's ops and the fields below belong to the thread.
     void begin(int rows, int layers);
-    // Throws ReadError if the step's results are wrong, and StallError if the GPU stopped answering.
+    // Throws ReadError if the step's results are wrong, and StallError if the GPU stopped
+    // answering.
     void finish();
 
     Split split;

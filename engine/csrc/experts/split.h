@@ -47,7 +47,9 @@ public:
             owed_ -= count;
             return count;
         }
-        auto seconds = [&](int count) { return std::max(count * bus.value, (misses - count) * cpu.value); };
+        auto seconds = [&](int count) {
+            return std::max(count * bus.value, (misses - count) * cpu.value);
+        };
         int best = 0;
         for (int count = 1; count <= misses; count++)
             if (seconds(count) <= seconds(best)) best = count;

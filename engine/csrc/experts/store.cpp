@@ -9,7 +9,8 @@ static std::vector<int> pools_of(const std::vector<LayerLayout>& layers) {
 }
 
 ExpertStore::ExpertStore(Reader& reader, std::vector<LayerLayout> layers,
-                         const std::vector<u64>& slot_bytes, int experts_per_layer, int working_slots)
+                         const std::vector<u64>& slot_bytes, int experts_per_layer,
+                         int working_slots)
     : cache(pools_of(layers), slot_bytes, experts_per_layer, working_slots),
       uses(layers.size() * experts_per_layer),
       experts_per_layer(experts_per_layer),
@@ -25,12 +26,14 @@ SlotAddress ExpertStore::address(Tier tier, int expert) const {
 
 u32 ExpertStore::part_offset(int expert, int index) const {
     const Part& part = layout(expert).parts[index];
-    return part.slot_offset + (part.file_offset + expert % experts_per_layer * part.file_stride) % SECTOR;
+    return part.slot_offset +
+           (part.file_offset + expert % experts_per_layer * part.file_stride) % SECTOR;
 }
 
 Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
     const Part& part = layout(expert).parts[index];
-    return {(const u8*)address(RAM, expert).own + part_offset(expert, index), part.format, part.rows, part.width};
+    return {(const u8*)address(RAM, expert).own + part_offset(expert, index), part.format,
+            part.rows, part.width};
 }
 
 void ExpertStore::count_hit(int expert) {
@@ -85,8 +88,9 @@ std::vector<Copy> ExpertStore::copies(const std::vector<Move>& moves) const {
     std::vector<Copy> copies;
     for (const Move& move : moves) {
         const auto& slots = slots_[cache.pool_of(move.expert)];
-        copies.push_back({slots[move.to].at(move.to_slot).own, slots[move.from].at(move.from_slot).own,
-                          cache.slot_bytes(move.expert), move.to});
+        copies.push_back({slots[move.to].at(move.to_slot).own,
+                          slots[move.from].at(move.from_slot).own, cache.slot_bytes(move.expert),
+                          move.to});
     }
     return copies;
 }

@@ -80,7 +80,8 @@ private:
 // Keeps experts acquired until it goes out of scope.
 class Lease {
 public:
-    Lease(ExpertStore& store, std::vector<int> experts) : store_(store), experts_(std::move(experts)) {
+    Lease(ExpertStore& store, std::vector<int> experts)
+        : store_(store), experts_(std::move(experts)) {
         store_.acquire(experts_);
     }
     ~Lease() { store_.release(experts_); }

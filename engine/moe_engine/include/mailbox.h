@@ -21,7 +21,7 @@ struct Job {
 struct Plan {
     u32 job_count, upload_count, cpu_pair_count, unused;
     u8 cpu_result[MAX_PAIRS];  // by pair: 1 + its row among the CPU's results, or 0
-    Job jobs[MAX_PAIRS];  // uploads first
+    Job jobs[MAX_PAIRS];       // uploads first
 };
 
 // Followed by the activations, [MAX_ROWS, hidden], and the CPU's results, [MAX_PAIRS, hidden].

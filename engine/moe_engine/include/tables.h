@@ -16,7 +16,7 @@ struct Row {
 
 struct Attention {
     const Row* rows;
-    float* out;    // [rows, heads, dim]
+    float* out;      // [rows, heads, dim]
     const float* q;  // [rows, heads, dim], or [rows, heads, 2, dim] with each head's gate second
     const float *k, *v;            // [rows, kv_heads, dim]
     const float *q_norm, *k_norm;  // [dim], or null

@@ -50,7 +50,8 @@ bool run_warp(unsigned first, unsigned end) {
             counts[fibres[t].state]++;
         }
         if (counts[AT_WARP] == 0) return counts[AT_BLOCK];
-        if (counts[AT_WARP] != end - first) std::fputs("only part of a warp reached a shuffle\n", stderr), std::abort();
+        if (counts[AT_WARP] != end - first)
+            std::fputs("only part of a warp reached a shuffle\n", stderr), std::abort();
     }
 }
 

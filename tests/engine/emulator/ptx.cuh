@@ -18,11 +18,21 @@
 #define __shared__ static
 #define __expf expf
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct dim3 { unsigned x, y, z; };
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct dim3 {
+    unsigned x, y, z;
+};
 
 // In fibres.cpp.
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -35,12 +45,18 @@ inline void __syncwarp() { exchange({}); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __threadfence(); }
 inline int min(int a, int b) { return a < b ? a : b; }
-inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+inline void sincospif(float x, float* sine, float* cosine) {
+    *sine = sin(M_PI * x), *cosine = cos(M_PI * x);
+}
 
 template <class T>
-T atomicAdd(T* p, T value) { return std::exchange(*p, *p + value); }
+T atomicAdd(T* p, T value) {
+    return std::exchange(*p, *p + value);
+}
 template <class T>
-T atomicMax(T* p, T value) { return std::exchange(*p, *p > value ? *p : value); }
+T atomicMax(T* p, T value) {
+    return std::exchange(*p, *p > value ? *p : value);
+}
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bit) {
@@ -80,16 +96,21 @@ inline void load_matrices_transposed(u32 (&m)[4], const u16* row) {
     const Deposit* rows = exchange({u64(row)});
     const int lane = threadIdx.x % 32;
     auto at = [&](int r) { return u32(((const u16*)rows[r][0])[lane / 4]); };
-    for (int i = 0; i < 4; i++) m[i] = at(8 * i + lane % 4 * 2) | at(8 * i + lane % 4 * 2 + 1) << 16;
+    for (int i = 0; i < 4; i++)
+        m[i] = at(8 * i + lane % 4 * 2) | at(8 * i + lane % 4 * 2 + 1) << 16;
 }
 
 inline void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    const Deposit* lanes = exchange({a[0] | u64(a[2]) << 32, a[1] | u64(a[3]) << 32, b0 | u64(b1) << 32});
+    const Deposit* lanes =
+        exchange({a[0] | u64(a[2]) << 32, a[1] | u64(a[3]) << 32, b0 | u64(b1) << 32});
     const int lane = threadIdx.x % 32;
-    auto four = [&](int from, int word) { return _mm_cvtph_ps(_mm_cvtsi64_si128(lanes[from][word])); };
+    auto four = [&](int from, int word) {
+        return _mm_cvtph_ps(_mm_cvtsi64_si128(lanes[from][word]));
+    };
     for (int i = 0; i < 4; i++) {
         __m128 sum = {};
-        for (int k = 0; k < 4; k++) sum += four(lane / 4 * 4 + k, i / 2) * four((lane % 4 * 2 + i % 2) * 4 + k, 2);
+        for (int k = 0; k < 4; k++)
+            sum += four(lane / 4 * 4 + k, i / 2) * four((lane % 4 * 2 + i % 2) * 4 + k, 2);
         c[i] += sum[0] + sum[1] + sum[2] + sum[3];
     }
 }

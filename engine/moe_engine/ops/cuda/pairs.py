@@ -1,4 +1,4 @@
-"""A prompt's (row, expert) pairs in one layer, sorted by expert, and the buffers they go through."""
+"""A prompt's (row, expert) pairs in one layer, sorted by expert, and their buffers."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class GpuSetup:
         widest = max(model.hidden, model.experts.layers[0].up.rows)
         if rounded_bytes(MAX_ROWS, widest) > SHARED_BYTES - 1024:
             raise GpuUnusable(
-                f"its kernels cannot take experts of size {widest}; choose another model"
+                f"its kernels take no experts of size {widest}; choose another model"
             )
         defines = kernel_defines(model, settings.kv_type)
         self._launch = Launcher(

@@ -17,7 +17,8 @@ MOE_INLINE u8* kv_tile(const Attention& a, const Row& row, int position, int ind
 
 // `head` is row * heads + the head's number.
 MOE_INLINE void write_output(const Attention& a, i64 head, int d, float value) {
-    a.out[head * HEAD_DIM + d] = a.gated ? value * sigmoid(a.q[(2 * head + 1) * HEAD_DIM + d]) : value;
+    a.out[head * HEAD_DIM + d] =
+        a.gated ? value * sigmoid(a.q[(2 * head + 1) * HEAD_DIM + d]) : value;
 }
 
 }  // namespace moe

@@ -11,11 +11,13 @@ extern "C" __global__ void prepare_attention(float* queries, Attention a) {
     const int d = threadIdx.x, tile = int(blockIdx.y) - int(a.heads);
     const Row& row = a.rows[r];
     const bool is_query = tile < 0, is_value = tile >= a.kv_heads;
-    float value = is_query ? a.q[(r * a.heads + blockIdx.y) * (1 + a.gated) * HEAD_DIM + d]
-                           : (is_value ? a.v : a.k)[(r * a.kv_heads + tile % a.kv_heads) * HEAD_DIM + d];
+    float value = is_query
+                      ? a.q[(r * a.heads + blockIdx.y) * (1 + a.gated) * HEAD_DIM + d]
+                      : (is_value ? a.v : a.k)[(r * a.kv_heads + tile % a.kv_heads) * HEAD_DIM + d];
     if (!is_value) {
         if (const float* weight = is_query ? a.q_norm : a.k_norm)
-            value *= weight[d] / sqrtf(across_block(value * value, Add{}, 0.0f) / HEAD_DIM + float(a.epsilon));
+            value *= weight[d] /
+                     sqrtf(across_block(value * value, Add{}, 0.0f) / HEAD_DIM + float(a.epsilon));
         x[d] = value;
         __syncthreads();
         if (d < a.rotated) {
@@ -23,7 +25,8 @@ extern "C" __global__ void prepare_attention(float* queries, Attention a) {
             const bool second = a.adjacent ? d % 2 : d >= half;
             const float angle = float(row.position) * a.frequencies[a.adjacent ? d / 2 : d % half];
             float sine, cosine;  // reduced here, since sincosf needs local memory for large angles
-            sincospif(float(angle * 0.31830988618379067 - 2 * rint(angle * 0.15915494309189535)), &sine, &cosine);
+            sincospif(float(angle * 0.31830988618379067 - 2 * rint(angle * 0.15915494309189535)),
+                      &sine, &cosine);
             value = fmaf(value, cosine, (second ? x[d - step] : -x[d + step]) * sine);
         }
         __syncthreads();
@@ -34,30 +37,37 @@ extern "C" __global__ void prepare_attention(float* queries, Attention a) {
     }
     x[d] = value;
     __syncthreads();
-    if (d < HEAD_DIM / 32) Kv::store(kv_tile(a, row, row.position, tile), HEAD_DIM, row.position % PAGE_TOKENS, 32 * d, x + 32 * d);
+    if (d < HEAD_DIM / 32)
+        Kv::store(kv_tile(a, row, row.position, tile), HEAD_DIM, row.position % PAGE_TOKENS, 32 * d,
+                  x + 32 * d);
 }
 
-constexpr int THREADS = 4 * PAGE_TOKENS, PARTIAL = HEAD_DIM + 8;  // then the top score and the total
+constexpr int THREADS = 4 * PAGE_TOKENS,
+              PARTIAL = HEAD_DIM + 8;  // then the top score and the total
 constexpr int CHUNKS = HEAD_DIM / 8, SLICES = THREADS / CHUNKS;
 
 // Grid: (splits, kv_heads, rows). Split s takes pages s, s + splits and so on, so a row's sums
 // depend on its own length alone. `partials` is [rows, heads, splits, PARTIAL].
 extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
-attend_split(float* partials, const float* queries, Attention a) {
+    attend_split(float* partials, const float* queries, Attention a) {
     alignas(16) __shared__ float q[HEADS_PER_KV][HEAD_DIM], exchange[SLICES][HEAD_DIM];
-    __shared__ float scores[HEADS_PER_KV][PAGE_TOKENS], top[HEADS_PER_KV], total[HEADS_PER_KV], fade[HEADS_PER_KV];
+    __shared__ float scores[HEADS_PER_KV][PAGE_TOKENS], top[HEADS_PER_KV], total[HEADS_PER_KV],
+        fade[HEADS_PER_KV];
     const Row& row = a.rows[blockIdx.z];
     const int length = row.position + 1, i = threadIdx.x;
     if (blockIdx.x * PAGE_TOKENS >= length) return;
     const i64 first_head = blockIdx.z * a.heads + blockIdx.y * HEADS_PER_KV;
-    for (int k = i; k < HEADS_PER_KV * HEAD_DIM; k += THREADS) q[k / HEAD_DIM][k % HEAD_DIM] = queries[first_head * HEAD_DIM + k];
+    for (int k = i; k < HEADS_PER_KV * HEAD_DIM; k += THREADS)
+        q[k / HEAD_DIM][k % HEAD_DIM] = queries[first_head * HEAD_DIM + k];
     if (i < HEADS_PER_KV) top[i] = -INFINITY, total[i] = 0;
     float sums[HEADS_PER_KV][8] = {}, x[8];
 
     for (int start = blockIdx.x * PAGE_TOKENS; start < length; start += gridDim.x * PAGE_TOKENS) {
         const int tokens = min(PAGE_TOKENS, length - start);
-        const u8 *keys = kv_tile(a, row, start, blockIdx.y), *values = kv_tile(a, row, start, a.kv_heads + blockIdx.y);
-        for (int at = 64 * i; at < Kv::tile_bytes(HEAD_DIM); at += 64 * THREADS) prefetch(keys + at), prefetch(values + at);
+        const u8 *keys = kv_tile(a, row, start, blockIdx.y),
+                 *values = kv_tile(a, row, start, a.kv_heads + blockIdx.y);
+        for (int at = 64 * i; at < Kv::tile_bytes(HEAD_DIM); at += 64 * THREADS)
+            prefetch(keys + at), prefetch(values + at);
         __syncthreads();
         float dots[HEADS_PER_KV] = {};
 #pragma unroll 2
@@ -66,7 +76,9 @@ attend_split(float* partials, const float* queries, Attention a) {
             for (int h = 0; h < HEADS_PER_KV; h++)
                 for (int j = 0; j < 8; j += 4) {
                     float4 v = *(const float4*)&q[h][d + j];
-                    dots[h] = fmaf(v.w, x[j + 3], fmaf(v.z, x[j + 2], fmaf(v.y, x[j + 1], fmaf(v.x, x[j], dots[h]))));
+                    dots[h] =
+                        fmaf(v.w, x[j + 3],
+                             fmaf(v.z, x[j + 2], fmaf(v.y, x[j + 1], fmaf(v.x, x[j], dots[h]))));
                 }
         }
         for (int h = 0; h < HEADS_PER_KV; h++) {
@@ -80,7 +92,9 @@ attend_split(float* partials, const float* queries, Attention a) {
             low = softmax_term(low - new_top), high = softmax_term(high - new_top);
             const float added = across<32>(low + high, Add{});
             __syncwarp();
-            if (i % 32 == 0) top[h] = new_top, fade[h] = softmax_term(old_top - new_top), total[h] = fmaf(total[h], fade[h], added);
+            if (i % 32 == 0)
+                top[h] = new_top, fade[h] = softmax_term(old_top - new_top),
+                total[h] = fmaf(total[h], fade[h], added);
         }
         __syncthreads();
         for (int h = 0; h < HEADS_PER_KV; h++)
@@ -97,7 +111,8 @@ attend_split(float* partials, const float* queries, Attention a) {
     for (int h = 0; h < HEADS_PER_KV; h++) {
         __syncthreads();
         for (int j = 0; j < 8; j += 4)
-            *(float4*)&exchange[i / CHUNKS][i % CHUNKS * 8 + j] = {sums[h][j], sums[h][j + 1], sums[h][j + 2], sums[h][j + 3]};
+            *(float4*)&exchange[i / CHUNKS][i % CHUNKS * 8 + j] = {sums[h][j], sums[h][j + 1],
+                                                                   sums[h][j + 2], sums[h][j + 3]};
         __syncthreads();
         if (i >= HEAD_DIM) continue;
         float sum = 0, *partial = partials + ((first_head + h) * gridDim.x + blockIdx.x) * PARTIAL;
@@ -110,10 +125,12 @@ attend_split(float* partials, const float* queries, Attention a) {
 // Grid: (HEAD_DIM / 32, heads, rows), with 256 threads and at most as many splits.
 extern "C" __global__ void merge_splits(const float* partials, int splits, Attention a) {
     __shared__ float factors[256], exchange[8][32];
-    const int i = threadIdx.x, used = min(splits, int(a.rows[blockIdx.z].position) / PAGE_TOKENS + 1);
+    const int i = threadIdx.x,
+              used = min(splits, int(a.rows[blockIdx.z].position) / PAGE_TOKENS + 1);
     const i64 head = blockIdx.z * a.heads + blockIdx.y;
     partials += head * splits * PARTIAL;
-    const float2 own = i < used ? *(const float2*)(partials + i * PARTIAL + HEAD_DIM) : float2{-INFINITY, 0};
+    const float2 own =
+        i < used ? *(const float2*)(partials + i * PARTIAL + HEAD_DIM) : float2{-INFINITY, 0};
     factors[i] = softmax_term(own.x - across_block(own.x, Larger{}, -INFINITY));
     const float total = across_block(factors[i] * own.y, Add{}, 0.0f);
     const int d = blockIdx.x * 32 + i % 32;

@@ -8,20 +8,24 @@ constexpr int QUERIES = 128, KEYS = 32, PITCH = HEAD_DIM + 8;
 // Grid: (blocks of queries, kv_heads). Query n is head n % HEADS_PER_KV of row n / HEADS_PER_KV.
 // A warp takes 16 queries, and a lane two of those. Keys come in blocks at fixed positions, so a
 // row's result does not depend on how the prompt was cut.
-extern "C" __global__ void __launch_bounds__(2 * QUERIES) attend_prompt(const float* queries, Attention a) {
+extern "C" __global__ void __launch_bounds__(2 * QUERIES)
+    attend_prompt(const float* queries, Attention a) {
     alignas(16) __shared__ u16 kv[2][KEYS][PITCH];
     const Row& row = a.rows[0];
     const int lane = threadIdx.x % 32, count = a.count * HEADS_PER_KV, start = row.position;
     const int first = (gridDim.x - 1 - blockIdx.x) * QUERIES;  // the longest blocks start first
     const int length = start + (min(first + QUERIES, count) - 1) / HEADS_PER_KV + 1;
     auto query = [&](int half) { return first + int(threadIdx.x) / 32 * 16 + lane / 4 + 8 * half; };
-    auto head = [&](int n) { return n / HEADS_PER_KV * a.heads + blockIdx.y * HEADS_PER_KV + n % HEADS_PER_KV; };
+    auto head = [&](int n) {
+        return n / HEADS_PER_KV * a.heads + blockIdx.y * HEADS_PER_KV + n % HEADS_PER_KV;
+    };
 
     u32 q[HEAD_DIM / 16][4];
 #pragma unroll
     for (int d = 0; d < HEAD_DIM / 8; d++)
         for (int half = 0; half < 2; half++) {
-            float2 v = *(const float2*)(queries + head(min(query(half), count - 1)) * HEAD_DIM + 8 * d + lane % 4 * 2);
+            float2 v = *(const float2*)(queries + head(min(query(half), count - 1)) * HEAD_DIM +
+                                        8 * d + lane % 4 * 2);
             q[d / 2][d % 2 * 2 + half] = two_halves(v.x, v.y);
         }
     float sums[HEAD_DIM / 8][4] = {}, top[2] = {-INFINITY, -INFINITY}, total[2] = {};
@@ -32,10 +36,12 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES) attend_prompt(const fl
             const u8* tile = kv_tile(a, row, key, part * a.kv_heads + blockIdx.y);
 #pragma unroll
             for (int at = 0; at < KEYS * HEAD_DIM; at += 16 * QUERIES) {
-                const int t = (at + 8 * threadIdx.x) / HEAD_DIM, d = (at + 8 * threadIdx.x) % HEAD_DIM;
+                const int t = (at + 8 * threadIdx.x) / HEAD_DIM,
+                          d = (at + 8 * threadIdx.x) % HEAD_DIM;
                 float x[8];  // keys past the end repeat the last one, and get no weight
                 Kv::load(tile, HEAD_DIM, min(key + t, length - 1) % PAGE_TOKENS, d, x);
-                *(uint4*)&kv[part][t][d] = {two_halves(x[0], x[1]), two_halves(x[2], x[3]), two_halves(x[4], x[5]), two_halves(x[6], x[7])};
+                *(uint4*)&kv[part][t][d] = {two_halves(x[0], x[1]), two_halves(x[2], x[3]),
+                                            two_halves(x[4], x[5]), two_halves(x[6], x[7])};
             }
         }
         __syncthreads();
@@ -45,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES) attend_prompt(const fl
 #pragma unroll
         for (int d = 0; d < HEAD_DIM / 16; d++)
             for (int n = 0; n < KEYS / 8; n += 2) {
-                load_matrices(b, &kv[0][8 * n + lane % 8 + lane / 16 * 8][16 * d + lane / 8 % 2 * 8]);
+                load_matrices(b,
+                              &kv[0][8 * n + lane % 8 + lane / 16 * 8][16 * d + lane / 8 % 2 * 8]);
                 multiply_add(scores[n], q[d], b[0], b[1]);
                 multiply_add(scores[n + 1], q[d], b[2], b[3]);
             }
@@ -64,12 +71,14 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES) attend_prompt(const fl
             const float fade = __expf(top[half] - new_top);
             top[half] = new_top, total[half] *= fade;
             for (int n = 0; n < KEYS / 8; n++) {
-                float even = __expf(scores[n][2 * half] - new_top), odd = __expf(scores[n][2 * half + 1] - new_top);
+                float even = __expf(scores[n][2 * half] - new_top),
+                      odd = __expf(scores[n][2 * half + 1] - new_top);
                 total[half] += even + odd;
                 weights[n / 2][n % 2 * 2 + half] = two_halves(even, odd);
             }
 #pragma unroll
-            for (int d = 0; d < HEAD_DIM / 8; d++) sums[d][2 * half] *= fade, sums[d][2 * half + 1] *= fade;
+            for (int d = 0; d < HEAD_DIM / 8; d++)
+                sums[d][2 * half] *= fade, sums[d][2 * half + 1] *= fade;
         }
 
 #pragma unroll
@@ -87,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES) attend_prompt(const fl
         if (query(half) >= count) continue;
         float* out = a.out + head(query(half)) * HEAD_DIM + lane % 4 * 2;
 #pragma unroll
-        for (int d = 0; d < HEAD_DIM / 8; d++) *(float2*)(out + 8 * d) = {sums[d][2 * half] * factor, sums[d][2 * half + 1] * factor};
+        for (int d = 0; d < HEAD_DIM / 8; d++)
+            *(float2*)(out + 8 * d) = {sums[d][2 * half] * factor, sums[d][2 * half + 1] * factor};
     }
 }
 

@@ -26,11 +26,12 @@ MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
                              two_halves(w[i + 4], w[i + 5]), two_halves(w[i + 6], w[i + 7])};
 }
 
-// out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[gather ? gather[r] : r])
-// Grid: (tiles of rows, tiles of outputs, products). Each of the 8 warps takes 64 rows by 32 outputs.
+// out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[gather ? gather[r] :
+// r]) Grid: (tiles of rows, tiles of outputs, products). Each of the 8 warps takes 64 rows by 32
+// outputs.
 extern "C" __global__ void __launch_bounds__(256, 2)
-gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate, float scale,
-     const float* gate, const __grid_constant__ Products products) {
+    gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate,
+         float scale, const float* gate, const __grid_constant__ Products products) {
     alignas(16) __shared__ u16 xs[TILE][PITCH], ws[TILE][PITCH];
     const Product& product = products.at[blockIdx.z];
     const int first_row = product.first + blockIdx.x * TILE, first_output = blockIdx.y * TILE;
@@ -38,7 +39,8 @@ gemm(const u16* x, const float* x_scales, const int* gather, int width, int accu
     if (rows <= 0 || first_output >= outputs) return;
     auto source = [&](int row) { return gather ? gather[first_row + row] : first_row + row; };
 
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, m0 = warp / 4 * 64, n0 = warp % 4 * 32;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, m0 = warp / 4 * 64,
+              n0 = warp % 4 * 32;
     const int line = threadIdx.x / 2, column = threadIdx.x % 2 * 32;  // what this thread loads
     const u16* x_row = x + i64(source(min(line, rows - 1))) * width;
     const u8* weights = product.weights;
@@ -51,13 +53,15 @@ gemm(const u16* x, const float* x_scales, const int* gather, int width, int accu
             for (int i = 0; i < 4; i++) values[i] = ((const uint4*)(x_row + k))[i];
             with_format(product.format, [&](auto f) {
                 using F = decltype(f);
-                const u8* row = weights + u64(min(first_output + line, outputs - 1)) * row_bytes<F>(width);
+                const u8* row =
+                    weights + u64(min(first_output + line, outputs - 1)) * row_bytes<F>(width);
                 decode_group<F>(row, k & ~31u, &ws[line][column]);
                 decode_group<F>(row, (k & ~31u) | GROUP, &ws[line][column + GROUP]);
             });
             for (int i = 0; i < 4; i++) ((uint4*)&xs[line][column])[i] = values[i];
         } else {
-            for (int i = 0; i < 4; i++) ((uint4*)&xs[line][column])[i] = ((uint4*)&ws[line][column])[i] = {};
+            for (int i = 0; i < 4; i++)
+                ((uint4*)&xs[line][column])[i] = ((uint4*)&ws[line][column])[i] = {};
         }
         __syncthreads();
 #pragma unroll
@@ -65,13 +69,15 @@ gemm(const u16* x, const float* x_scales, const int* gather, int width, int accu
             if (m0 >= rows || first_output + n0 >= outputs) break;
             u32 b[2][4];
             for (int n = 0; n < 2; n++)
-                load_matrices(b[n], &ws[n0 + 16 * n + lane % 8 + lane / 16 * 8][step + lane / 8 % 2 * 8]);
+                load_matrices(b[n],
+                              &ws[n0 + 16 * n + lane % 8 + lane / 16 * 8][step + lane / 8 % 2 * 8]);
 #pragma unroll
             for (int m = 0; m < 4; m++) {
                 if (m0 + 16 * m >= rows) break;
                 u32 a[4];
                 load_matrices(a, &xs[m0 + 16 * m + lane % 16][step + lane / 16 * 8]);
-                for (int n = 0; n < 4; n++) multiply_add(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+                for (int n = 0; n < 4; n++)
+                    multiply_add(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
             }
         }
         __syncthreads();
@@ -81,12 +87,15 @@ gemm(const u16* x, const float* x_scales, const int* gather, int width, int accu
     for (int part = 0; part < 8; part++) {
         const int row = m0 + 8 * part + lane / 4;
         if (row >= rows) break;
-        const float factor = x_scales[source(row)] * (gate ? scale * sigmoid(gate[first_row + row]) : scale);
+        const float factor =
+            x_scales[source(row)] * (gate ? scale * sigmoid(gate[first_row + row]) : scale);
         float* to = product.out + i64(first_row + row) * outputs;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const int output = first_output + n0 + i / 2 * 8 + lane % 4 * 2 + i % 2;
-            if (output < outputs) to[output] = fmaf(factor, sums[part / 2][i / 2][part % 2 * 2 + i % 2], accumulate ? to[output] : 0.0f);
+            if (output < outputs)
+                to[output] = fmaf(factor, sums[part / 2][i / 2][part % 2 * 2 + i % 2],
+                                  accumulate ? to[output] : 0.0f);
         }
     }
 }

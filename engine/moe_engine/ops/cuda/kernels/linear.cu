@@ -17,15 +17,17 @@ struct Targets {
 
 // out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x)
 template <int N>
-MOE_INLINE void linear(const float* x, int count, int width, int accumulate, float scale, const float* gate,
-                       const Targets& targets) {
+MOE_INLINE void linear(const float* x, int count, int width, int accumulate, float scale,
+                       const float* gate, const Targets& targets) {
     int block = blockIdx.x;
     Target target = targets.at[0];
 #pragma unroll
     for (int i = 1; i < 4; i++)
         if (block >= target.blocks) block -= target.blocks, target = targets.at[i];
     const int rows = target.rows, each = target.slice_rows, stride = target.blocks * each;
-    auto slice = [&](int first) { return Slice(target.weights, target.format, width, first, min(each, rows - first)); };
+    auto slice = [&](int first) {
+        return Slice(target.weights, target.format, width, first, min(each, rows - first));
+    };
 
     slice(block * each).fetch();
     auto inputs = inputs_from([=](int t) { return x + t * width; }, count, width);
@@ -41,31 +43,37 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
 }
 
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
-linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate,
+               Targets targets) {
     linear<1>(x, 1, width, accumulate, scale, gate, targets);
 }
 
 // The same with fewer registers. More blocks at once pay only when there are many waves of them.
 extern "C" __global__ void __launch_bounds__(TEAM, 8)
-linear_tall(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear_tall(const float* x, int count, int width, int accumulate, float scale,
+                const float* gate, Targets targets) {
     linear<1>(x, 1, width, accumulate, scale, gate, targets);
 }
 
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
-linear_many(const float* x, int count, int width, int accumulate, float scale, const float* gate, Targets targets) {
+    linear_many(const float* x, int count, int width, int accumulate, float scale,
+                const float* gate, Targets targets) {
     linear<MAX_ROWS>(x, count, width, accumulate, scale, gate, targets);
 }
 
 // out[r] = weights x[gather ? gather[r] : r], for a short prompt's experts.
 // Grid: (slices, runs of MAX_ROWS rows, products).
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
-exact_products(const float* x, const int* gather, int width, const __grid_constant__ Products products) {
+    exact_products(const float* x, const int* gather, int width,
+                   const __grid_constant__ Products products) {
     const Product& product = products.at[blockIdx.z];
     const int first_row = product.first + blockIdx.y * MAX_ROWS, first = blockIdx.x * SLICE_ROWS;
     if (first_row >= product.end) return;
     const Slice slice(product.weights, product.format, width, first, SLICE_ROWS);
     slice.fetch();
-    auto source = [=](int t) { return x + (gather ? gather[first_row + t] : first_row + t) * width; };
+    auto source = [=](int t) {
+        return x + (gather ? gather[first_row + t] : first_row + t) * width;
+    };
     auto inputs = inputs_from(source, min(MAX_ROWS, product.end - first_row), width);
     inputs.round();
     slice.multiply<MAX_ROWS>(inputs, [&](int row, int t, float sum) {

@@ -6,7 +6,7 @@
 
 namespace moe {
 
-constexpr int TEAM = 128;      // threads that share a slice of a matrix
+constexpr int TEAM = 128;       // threads that share a slice of a matrix
 constexpr int SLICE_ROWS = 16;  // eight threads for each quantised row
 
 // `count` activations, each as floats and, in shared memory, rounded: 24 bytes for each group.
@@ -28,14 +28,16 @@ struct Inputs {
             float largest = 0;
             for (int j = 0; j < 4; j++) {
                 x[j] = from[j];
-                largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))), fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
+                largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))),
+                                fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
             }
             Rounding rounding = int8_rounding(largest);
             auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
             u32 words[4];
             int sum = 0;
             for (int j = 0; j < 4; j++) {
-                words[j] = byte(x[j].x) | byte(x[j].y) << 8 | byte(x[j].z) << 16 | byte(x[j].w) << 24;
+                words[j] =
+                    byte(x[j].x) | byte(x[j].y) << 8 | byte(x[j].z) << 16 | byte(x[j].w) << 24;
                 sum = __dp4a(int(words[j]), 0x01010101, sum);
             }
             codes()[i] = {words[0], words[1], words[2], words[3]};
@@ -54,7 +56,8 @@ MOE_INLINE Inputs<Source> inputs_from(Source source, int count, int width) {
 template <class F, int N, class Source>
 MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
     const u32 lane = threadIdx.x % 8, first = (lane & (F::PAIR - 1)) | (lane & ~(F::PAIR - 1)) << 1;
-    const u32 groups = x.width / GROUP, spans = F::WEIGHTS == SPAN ? groups / 16 : (groups + 15 - first) / 16;
+    const u32 groups = x.width / GROUP,
+              spans = F::WEIGHTS == SPAN ? groups / 16 : (groups + 15 - first) / 16;
     const uint4* codes = x.codes();
     const float2* factors = x.factors();
     float totals[N][2] = {}, own = 0;
@@ -120,14 +123,16 @@ struct Slice {
     int format, rows;
     u32 row_size;
 
-    __device__ Slice(const u8* matrix, int format, int width, int first, int rows) : format(format), rows(rows) {
+    __device__ Slice(const u8* matrix, int format, int width, int first, int rows)
+        : format(format), rows(rows) {
         with_format(format, [&](auto f) { row_size = row_bytes<decltype(f)>(width); });
         data = matrix + u64(first) * row_size;
     }
 
     // Asks for all of it at once: `multiply` alone keeps too few loads in flight.
     __device__ void fetch() const {
-        for (u32 at = threadIdx.x % TEAM * 128; at < rows * row_size; at += TEAM * 128) prefetch(data + at);
+        for (u32 at = threadIdx.x % TEAM * 128; at < rows * row_size; at += TEAM * 128)
+            prefetch(data + at);
     }
 
     // Calls store(row, t, sum) once for each row and activation.

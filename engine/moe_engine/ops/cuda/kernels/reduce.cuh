@@ -8,19 +8,24 @@ constexpr u32 WARP = 0xffffffff;
 
 struct Add {
     template <class T>
-    __device__ T operator()(T a, T b) const { return a + b; }
+    __device__ T operator()(T a, T b) const {
+        return a + b;
+    }
 };
 
 struct Larger {
     template <class T>
-    __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+    __device__ T operator()(T a, T b) const {
+        return a > b ? a : b;
+    }
 };
 
 // Across each run of `Lanes` neighbouring lanes. The whole warp must take part.
 template <int Lanes, class T, class Combine>
 MOE_INLINE T across(T value, Combine combine) {
 #pragma unroll
-    for (int bit = 1; bit < Lanes; bit *= 2) value = combine(value, __shfl_xor_sync(WARP, value, bit));
+    for (int bit = 1; bit < Lanes; bit *= 2)
+        value = combine(value, __shfl_xor_sync(WARP, value, bit));
     return value;
 }
 
@@ -32,7 +37,8 @@ MOE_INLINE T across_block(T value, Combine combine, T neutral) {
     __syncthreads();
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
-    return across<32>(threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : neutral, combine);
+    return across<32>(threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : neutral,
+                      combine);
 }
 
 }  // namespace moe

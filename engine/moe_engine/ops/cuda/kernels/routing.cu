@@ -4,21 +4,25 @@
 using namespace moe;
 
 // One block for each row. With a mailbox, also posts the row's choice and activation.
-extern "C" __global__ void route(int* experts, float* weights, const float* logits, int count, int used,
-                                 Mailbox* box, const Link* link, const float* u, int hidden, int layer) {
+extern "C" __global__ void route(int* experts, float* weights, const float* logits, int count,
+                                 int used, Mailbox* box, const Link* link, const float* u,
+                                 int hidden, int layer) {
     __shared__ float scores[1024];
     __shared__ int best[MAX_USED];
     const int row = blockIdx.x, i = threadIdx.x;
-    for (int e = i; e < count; e += blockDim.x) scores[e] = fmaxf(logits[row * count + e], -3e38f);  // never NaN
+    for (int e = i; e < count; e += blockDim.x)
+        scores[e] = fmaxf(logits[row * count + e], -3e38f);  // never NaN
     if (box)
         for (int k = i; k < hidden / 4; k += blockDim.x)
-            ((float4*)activations_of(box))[row * hidden / 4 + k] = ((const float4*)u)[row * hidden / 4 + k];
+            ((float4*)activations_of(box))[row * hidden / 4 + k] =
+                ((const float4*)u)[row * hidden / 4 + k];
     __syncthreads();
     for (int e = i; e < count; e += blockDim.x) {
         const float score = scores[e];
         int rank = 0;
 #pragma unroll 16
-        for (int other = 0; other < count; other++) rank += scores[other] > score || (scores[other] == score && other < e);
+        for (int other = 0; other < count; other++)
+            rank += scores[other] > score || (scores[other] == score && other < e);
         if (rank < used) best[rank] = e;
     }
     __syncthreads();
@@ -50,12 +54,15 @@ extern "C" __global__ void await_plan(Link* link, Mailbox* box, int pairs, u64 t
     __syncthreads();
     const int bytes = sizeof(Plan) - (MAX_PAIRS - pairs) * sizeof(Job);
     for (int i = threadIdx.x; 16 * i < bytes; i += blockDim.x)
-        ((uint4*)&link->plan)[i] = link->failed ? uint4{} : load_fresh((const uint4*)&box->plan + i);
+        ((uint4*)&link->plan)[i] =
+            link->failed ? uint4{} : load_fresh((const uint4*)&box->plan + i);
 }
 
-// Grid: (hidden / threads, rows). `results` is [pairs, hidden], for the pairs that the GPU computed.
-extern "C" __global__ void add_results(float* total, const float* results, const float* weights, float scale,
-                                       int hidden, int used, Link* link, Mailbox* box, u64 timeout_ns) {
+// Grid: (hidden / threads, rows). `results` is [pairs, hidden], for the pairs that the GPU
+// computed.
+extern "C" __global__ void add_results(float* total, const float* results, const float* weights,
+                                       float scale, int hidden, int used, Link* link, Mailbox* box,
+                                       u64 timeout_ns) {
     const int k = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
     if (link->plan.cpu_pair_count) {
         if (threadIdx.x == 0) await_ticket(link, box, &box->computed, link->ticket, timeout_ns);
@@ -66,7 +73,8 @@ extern "C" __global__ void add_results(float* total, const float* results, const
 #pragma unroll
     for (int i = 0; i < MAX_USED; i++) {
         const int pair = row * used + min(i, used - 1), on_cpu = link->plan.cpu_result[pair];
-        const float* from = on_cpu ? results_of(box, hidden) + (on_cpu - 1) * hidden : results + pair * hidden;
+        const float* from =
+            on_cpu ? results_of(box, hidden) + (on_cpu - 1) * hidden : results + pair * hidden;
         values[i] = i < used ? *(const volatile float*)(from + k) : 0.0f;
     }
 #pragma unroll
@@ -77,8 +85,9 @@ extern "C" __global__ void add_results(float* total, const float* results, const
 
 // For prompts; one block for each row. `places` gives each pair's rank when they are sorted by
 // expert, and `results` holds those from `first` to `end`.
-extern "C" __global__ void add_group(float* total, const float* results, const float* weights, float scale,
-                                     int hidden, int used, const int* places, int first, int end) {
+extern "C" __global__ void add_group(float* total, const float* results, const float* weights,
+                                     float scale, int hidden, int used, const int* places,
+                                     int first, int end) {
     float4* sums = (float4*)(total + i64(blockIdx.x) * hidden);
     for (int pair = blockIdx.x * used; pair < (blockIdx.x + 1) * used; pair++) {
         const int place = places[pair];

@@ -12,10 +12,12 @@ MOE_INLINE float4 gated(float4 v, const float* gate, int width, int k) {
     return times({silu(g.x), silu(g.y), silu(g.z), silu(g.w)}, v);
 }
 
-MOE_INLINE float4& four(const float* x, int width, int k) { return *(float4*)(x + i64(blockIdx.x) * width + k); }
+MOE_INLINE float4& four(const float* x, int width, int k) {
+    return *(float4*)(x + i64(blockIdx.x) * width + k);
+}
 
-extern "C" __global__ void rms_norm(float* out, const float* x, const float* weight, const float* gate, int width,
-                                    float epsilon) {
+extern "C" __global__ void rms_norm(float* out, const float* x, const float* weight,
+                                    const float* gate, int width, float epsilon) {
     float squares = 0;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         prefetch(weight + k);
@@ -35,16 +37,21 @@ extern "C" __global__ void swiglu(float* out, const float* gate, const float* up
 }
 
 // x * silu(gate) as halves times a power of two for each row, since outliers can pass 65,504.
-extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, const float* gate, int width) {
+extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, const float* gate,
+                                     int width) {
     float largest = 1e-20f;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         float4 v = gated(four(x, width, k), gate, width, k);
-        largest = fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
+        largest =
+            fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
     }
-    const float scale = from_bits(to_bits(across_block(largest, Larger{}, 0.0f)) & 0x7f800000) / 16384, f = 1 / scale;
+    const float scale =
+                    from_bits(to_bits(across_block(largest, Larger{}, 0.0f)) & 0x7f800000) / 16384,
+                f = 1 / scale;
     if (threadIdx.x == 0) scales[blockIdx.x] = scale;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         float4 v = gated(four(x, width, k), gate, width, k);
-        *(uint2*)(out + i64(blockIdx.x) * width + k) = {two_halves(v.x * f, v.y * f), two_halves(v.z * f, v.w * f)};
+        *(uint2*)(out + i64(blockIdx.x) * width + k) = {two_halves(v.x * f, v.y * f),
+                                                        two_halves(v.z * f, v.w * f)};
     }
 }

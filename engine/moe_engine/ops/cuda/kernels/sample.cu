@@ -26,7 +26,8 @@ MOE_INLINE int chunks_of(int vocab) { return (vocab + CHUNK - 1) / CHUNK; }
 
 // Grid: (vocab / BLOCK_LOGITS, rows), with 256 threads. Also notes each chunk's largest logit,
 // which lets later passes skip nearly every chunk.
-extern "C" __global__ void adjust_logits(float* adjusted, float* peaks, const float* logits, int vocab, const Draw* draws) {
+extern "C" __global__ void adjust_logits(float* adjusted, float* peaks, const float* logits,
+                                         int vocab, const Draw* draws) {
     __shared__ float x[BLOCK_LOGITS];
     const Draw& draw = draws[blockIdx.y];
     const int first = blockIdx.x * BLOCK_LOGITS, count = min(BLOCK_LOGITS, vocab - first);
@@ -37,7 +38,8 @@ extern "C" __global__ void adjust_logits(float* adjusted, float* peaks, const fl
     __syncthreads();
     for (int e = threadIdx.x; e < draw.edit_count; e += blockDim.x) {
         const Edit edit = draw.edits[e];
-        if (const u32 i = edit.token - first; i < count) x[i] = (x[i] > 0 ? x[i] / edit.repeat : x[i] * edit.repeat) + edit.add;
+        if (const u32 i = edit.token - first; i < count)
+            x[i] = (x[i] > 0 ? x[i] / edit.repeat : x[i] * edit.repeat) + edit.add;
     }
     __syncthreads();
     const int start = threadIdx.x / 32 * CHUNK;
@@ -47,7 +49,8 @@ extern "C" __global__ void adjust_logits(float* adjusted, float* peaks, const fl
         peak = fmaxf(peak, x[i] == x[i] ? x[i] : INFINITY);
     }
     peak = across<32>(peak, Larger{});
-    if (threadIdx.x % 32 == 0 && start < count) peaks[blockIdx.y * chunks_of(vocab) + (first + start) / CHUNK] = peak;
+    if (threadIdx.x % 32 == 0 && start < count)
+        peaks[blockIdx.y * chunks_of(vocab) + (first + start) / CHUNK] = peak;
 }
 
 // Floats as integers of the same order, and back.
@@ -56,7 +59,8 @@ MOE_INLINE float value_of(u32 key) { return from_bits(key ^ (key >> 31 ? 1u << 3
 
 // The highest floor, `least` or above, at or over which the values weigh `target` together.
 template <class Weight>
-MOE_INLINE float highest_floor(const float* values, int count, float least, u64 target, Weight weight) {
+MOE_INLINE float highest_floor(const float* values, int count, float least, u64 target,
+                               Weight weight) {
     u32 key = 0;
     for (u32 bit = 1u << 31; bit; bit >>= 1) {
         u64 sum = 0;
@@ -76,7 +80,8 @@ MOE_INLINE float gumbel(u64 seed, int token) {
 
 // One block for each row. `lists` is scratch of the logits' size.
 extern "C" __global__ void __launch_bounds__(512)
-draw_token(int* tokens, const float* adjusted, const float* peaks, float* lists, int vocab, const Draw* draws) {
+    draw_token(int* tokens, const float* adjusted, const float* peaks, float* lists, int vocab,
+               const Draw* draws) {
     __shared__ int listed;
     const Draw draw = draws[blockIdx.x];
     const int chunks = chunks_of(vocab);
@@ -95,7 +100,8 @@ draw_token(int* tokens, const float* adjusted, const float* peaks, float* lists,
             if (peaks[c] < floor) continue;
             float values[CHUNK / 32];
             const int first = c * CHUNK + threadIdx.x % 32;
-            for (int i = 0; i < CHUNK / 32; i++) values[i] = first + 32 * i < vocab ? x[first + 32 * i] : -INFINITY;
+            for (int i = 0; i < CHUNK / 32; i++)
+                values[i] = first + 32 * i < vocab ? x[first + 32 * i] : -INFINITY;
             for (int i = 0; i < CHUNK / 32; i++)
                 if (values[i] >= floor) visit(first + 32 * i, values[i]);
         }
@@ -121,7 +127,8 @@ draw_token(int* tokens, const float* adjusted, const float* peaks, float* lists,
         total = across_block(total, Add{}, 0ull);
         // All the tokens under this bound together weigh less than top_p leaves out.
         floor = fmaxf(floor, best + logf((1 - draw.top_p) * (float(total) / UNIT_MASS) / vocab));
-        floor = highest_floor(list, list_above(floor), floor, u64(double(draw.top_p) * total) + 1, mass);
+        floor = highest_floor(list, list_above(floor), floor, u64(double(draw.top_p) * total) + 1,
+                              mass);
     }
     u64 winner = 0;
     for_each_above(fmaxf(floor, best + draw.log_min_p), [&](int token, float value) {
