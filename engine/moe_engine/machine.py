@@ -8,8 +8,10 @@ import gc
 import os
 from pathlib import Path
 
+from moe_engine import cgroups
+
 GIB = 1 << 30
-CGROUPS = Path("/sys/fs/cgroup")
+KERNEL_BYTES = 32 << 20  # of a cgroup's use that is ours but in no process, such as page tables
 
 
 def _sizes(path: str) -> dict[str, int]:
@@ -17,21 +19,28 @@ def _sizes(path: str) -> dict[str, int]:
     return {words[0].rstrip(":"): int(words[1]) << 10 for words in lines if words[-1:] == ["kB"]}
 
 
-def cgroup_ram_limit(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = CGROUPS
-) -> int | None:
-    """The tightest limit on this process or on a group above it, in cgroup v2 or v1."""
-    limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        file = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int((root / controllers / folder / file).read_text()))
-    return min((limit for limit in limits if limit < 1 << 60), default=None)
+def total_and_available() -> tuple[int, int]:
+    memory = _sizes("/proc/meminfo")
+    return memory["MemTotal"], memory["MemAvailable"]
+
+
+def cgroup_ram_limit(membership: Path = cgroups.OWN, root: Path = cgroups.ROOT) -> int | None:
+    """The tightest limit on this process or on a group above it."""
+    limits = (group.limit() for group in cgroups.memory_groups(membership, root))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _cgroup_room(held: int) -> int | None:
+    """The limit, less what other programs under it use. Our parent counts as the gateway."""
+    if (limit := cgroup_ram_limit()) is None:
+        return None
+    ours = 0
+    for process in ("self", os.getppid()):
+        with contextlib.suppress(OSError, KeyError):
+            ours += _sizes(f"/proc/{process}/status")["RssAnon"]
+    available = cgroups.available(cgroups.memory_groups())
+    room = limit if available is None else available + max(ours, held)
+    return limit if room > limit - KERNEL_BYTES else room
 
 
 def ram_limit(asked: int | None, held: int = 0) -> int:
@@ -41,7 +50,7 @@ def ram_limit(asked: int | None, held: int = 0) -> int:
     if asked is None:
         available = memory["MemAvailable"] + held
         asked = min(memory["MemTotal"] * 3 // 4, available - min(GIB, available // 8))
-    return min(asked, cgroup_ram_limit() or asked)
+    return min(asked, _cgroup_room(held) or asked)
 
 
 def resident_bytes() -> int:

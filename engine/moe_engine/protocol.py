@@ -294,6 +294,7 @@ class Stats(Message, frozen=True, kw_only=True):
     vram_limit: int = 0
     ram_use: dict[str, int] = {}  # bytes by purpose
     vram_use: dict[str, int] = {}
+    given_back: int = 0  # bytes of the expert cache, while the system is short of RAM
 
 
 Command = Load | Configure | Trace | Generate | Cancel | GetStats | GetHoldings | Drop

@@ -64,6 +64,7 @@ class Scheduler:
         self._decode_credit = 0.0  # seconds of steps before the next pass
         self._warming = True
         self._parkings = 0
+        self.read_failure = ""  # the model's file has failed a request
 
     def seconds_until_work(self) -> float:
         busy = self._running or self._parked or self._queue or self._drops or self._warming
@@ -104,6 +105,9 @@ class Scheduler:
             self._retire()
         elif self._warming:
             self._warm()
+
+    def warm_again(self) -> None:
+        self._warming = True
 
     def close(self) -> None:
         """Keeps what the requests in flight have read, and saves it."""
@@ -209,6 +213,8 @@ class Scheduler:
         except (UserError, _native.ReadError) as error:
             for running in batch:
                 running.generation.finish("error", self._explain(error))
+            if isinstance(error, _native.ReadError):
+                self.read_failure = self._explain(error)
 
     def _make_way(self, error: OutOfMemory) -> None:
         """The youngest request is parked: its checkpoint can leave the device, and it goes on from
@@ -289,6 +295,7 @@ class Scheduler:
             prompts=msgspec.structs.replace(prompt_stats(self._cache), parkings=self._parkings),
             ram_limit=ram.limit,
             ram_use=ram.use,
+            given_back=ram.given_back,
             vram_limit=vram.limit if vram else 0,
             vram_use=vram.use if vram else {},
         )

@@ -17,7 +17,7 @@ from moe_engine.planner import SMALLEST_PASS, DoesNotFit, Plan, make_plan, pass_
 from moe_engine.protocol import EngineSettings, Generate
 from moe_engine.sequences import pages_for
 
-_RECLAIMABLE = ("experts", "kv", "state", "prompts", "given back")
+_RECLAIMABLE = ("experts", "kv", "state", "prompts")
 
 
 class Tuner:
@@ -109,7 +109,6 @@ class Tuner:
             held = sum(runner.sequences.bytes_for(pages_for(length)) for length in running)
             needs |= {"prompt scratch": scratch, "running requests": held}
         if (lacking := sum(needs.values()) - limit) <= 0:
-            arena.reserve("given back", -min(arena.use.get("given back", 0), arena.limit - limit))
             wanted = arena.limit - limit + scratch
             residents.reclaim(residents.ram if name == "ram" else residents.device, wanted)
             if (lacking := wanted - arena.available_bytes) > 0:

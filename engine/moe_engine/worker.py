@@ -22,12 +22,14 @@ from moe_engine.checkpoints.setup import build_cache
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.loader import load_engine
+from moe_engine.log_lines import level_prefix
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.models import build_model
 from moe_engine.protocol import Command, Decoder, Event, Fatal, Load, Loading, Ready, encode
 from moe_engine.sandbox.confinement import confine
 from moe_engine.scheduler import Scheduler
 from moe_engine.steering import SteeringFactory
+from moe_engine.upkeep import RAM_SECONDS, Upkeep
 from moe_engine.vocabulary import Vocabulary
 
 
@@ -96,23 +98,27 @@ def serve(connection: Connection) -> None:
     )
     connection.send(ready)
     signal.signal(signal.SIGTERM, lambda *_: connection.hang_up())
+    upkeep = Upkeep(engine, cache)
     try:
-        while True:
-            poll(scheduler.seconds_until_work())
+        while not scheduler.read_failure:
+            if upkeep.work(busy=not scheduler.seconds_until_work()):
+                scheduler.warm_again()
+            poll(min(scheduler.seconds_until_work(), RAM_SECONDS))
             scheduler.work()
+        # Only a new worker can open the file again, as a disk that was remounted requires.
+        connection.send(Fatal(message=scheduler.read_failure))
     except ConnectionError:
-        scheduler.close()
-        raise
+        pass
+    scheduler.close()
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches the whole group; the gateway decides
-    logging.basicConfig(format="warning: %(message)s")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the gateway decides when to stop
+    logging.basicConfig(format=level_prefix(logging.WARNING) + "%(message)s")
     connection = Connection(int(sys.argv[1]))
     try:
         serve(connection)
+        os._exit(0)
     except ConnectionError:
         os._exit(0)
     except Exception as error:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
+import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +14,16 @@ from starlette.types import ASGIApp
 
 from moe_engine.errors import UserError
 from moe_engine.protocol import Ready
+from moe_gateway.caretaker import status_line, take_care
 from moe_gateway.config.settings import ServerSection
 from moe_gateway.service import Service
+from moe_gateway.systemd.notify import notify
+
+log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients keep theirs, so they never reuse a closed one
-SHUTDOWN_SECONDS = 2
+DRAIN_SECONDS = 30
+SHUTDOWN_SECONDS = 2  # for the replies that were cut off to say so
 
 
 class _Server(uvicorn.Server):
@@ -70,7 +76,7 @@ def _server(app: ASGIApp) -> _Server:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS + SHUTDOWN_SECONDS,
     )
     return _Server(config)
 
@@ -78,23 +84,46 @@ def _server(app: ASGIApp) -> _Server:
 async def serve(
     service: Service, apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[Ready], None]
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Raises UserError if the model cannot be loaded."""
+    """Returns after SIGINT, or after SIGTERM once the replies in flight have ended. Raises
+    UserError if the model cannot be loaded."""
     with _address_errors(service.settings.server):
         for listener in apps:
             listener.listen()
     servers = {listener: _server(app) for listener, app in apps.items()}
     serving = asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
-    supervising = asyncio.create_task(service.supervisor.run(on_ready))
+    supervisor, loop = service.supervisor, asyncio.get_running_loop()
 
-    def stop() -> None:
-        service.supervisor.fail_jobs("the server is shutting down")
+    def announce(ready: Ready) -> None:
+        on_ready(ready)
+        notify(READY=1, STATUS=status_line(service))
+
+    def cut_off() -> None:
+        supervisor.fail_jobs("the server is shutting down")
+        for server in servers.values():
+            loop.call_later(SHUTDOWN_SECONDS, setattr, server, "force_exit", True)
+
+    def stop(seconds: float) -> None:
+        """A second signal does not wait."""
+        seconds, supervisor.draining = 0 if supervisor.draining else seconds, True
+        notify(STOPPING=1, STATUS=status_line(service))
+        if seconds and supervisor.jobs:
+            log.info("stopping; requests in flight have %d s to finish", seconds)
         for server in servers.values():
             server.should_exit = True
+        loop.call_later(seconds, cut_off)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    supervising.add_done_callback(lambda _: stop())
+    loop.add_signal_handler(signal.SIGINT, stop, 0)
+    loop.add_signal_handler(signal.SIGTERM, stop, DRAIN_SECONDS)
+    supervising = asyncio.create_task(supervisor.run(announce))
+    supervising.add_done_callback(lambda _: stop(0))
+    caring = asyncio.create_task(take_care(service))
     await serving
     supervising.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await supervising
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await supervising
+    except UserError as error:
+        notify(STATUS=error)
+        raise
+    finally:
+        caring.cancel()

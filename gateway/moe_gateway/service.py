@@ -29,7 +29,7 @@ class Service:
         model, ready, loading = self.model, supervisor.ready, supervisor.loading
         return {
             "state": supervisor.state,
-            "loading": None if supervisor.state == "ready" else _fields(loading),
+            "loading": None if supervisor.state in ("ready", "asleep") else _fields(loading),
             "model": {
                 "name": model.name,
                 "path": model.shown_path,
@@ -40,6 +40,7 @@ class Service:
             "notes": ready.notes if ready else [],
             "requests": len(supervisor.jobs),
             "restarts": supervisor.restarts,
+            "confinement": ready.confinement if ready else [],
             "worker_pid": supervisor.worker_pid,
             **changing,
         }

@@ -13,7 +13,7 @@ import msgspec
 
 from moe_engine import protocol
 from moe_engine.errors import UserError
-from moe_gateway.worker_process import WorkerProcess
+from moe_gateway.worker_process import WorkerHung, WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Job:
     finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
     stage: Literal["queued", "reading", "decoding"] = "queued"
     watch: Callable[[JobEvent], None] | None = None  # is not held up by a slow client
+    outlived_worker: bool = False
 
     def deliver(self, event: JobEvent) -> None:
         self.events.put_nowait(event)
@@ -44,20 +45,26 @@ class Job:
 
 
 class Supervisor:
-    """Jobs submitted during a restart wait for the new worker. Use it from the event loop only."""
+    """Jobs submitted while there is no worker wait for the next. Use it from the event loop only."""
 
     def __init__(self, command: Sequence[str], settings: protocol.EngineSettings) -> None:
         self.settings = settings
-        self.state: Literal["loading", "ready", "restarting"] = "loading"
+        self.state: Literal["loading", "ready", "restarting", "asleep"] = "loading"
         self.loading = protocol.Loading(stage="starting", fraction=0.0)
         self.ready: protocol.Ready | None = None  # the latest; it outlives a restart
         self.restarts = 0
+        self.failure = ""  # why the latest restart was needed
+        self.draining = False  # the server is stopping
+        self.used_at = time.monotonic()
         self.jobs: dict[int, Job] = {}
         self._command = command
         self._worker: WorkerProcess | None = None  # set while it takes requests
         self._ids = itertools.count(1)
         self._stats: protocol.Stats | None = None
         self._stats_arrived = asyncio.Event()
+        self._wanted = asyncio.Event()  # ends a sleep
+        self._awake = asyncio.Event()  # clear from a sleep until the next worker is ready or fails
+        self._awake.set()
         self._questions: dict[int, asyncio.Future[Any]] = {}
 
     @property
@@ -70,10 +77,12 @@ class Supervisor:
         if self._worker:
             self._worker.send(job.request)
         self.jobs[job.request.id] = job
+        self._wanted.set()
         return job
 
     def release(self, job: Job) -> None:
         """Cancels the job unless it has finished."""
+        self.used_at = time.monotonic()
         if self.jobs.pop(job.request.id, None) and self._worker:
             self._worker.send(protocol.Cancel(id=job.request.id))
 
@@ -83,6 +92,15 @@ class Supervisor:
         for job in list(self.jobs.values()) if jobs is None else jobs:
             job.deliver(protocol.Finished(id=job.request.id, reason=reason, detail=why))
             self.release(job)
+
+    def sleep(self) -> None:
+        """Has an idle worker save its checkpoints and exit, which frees all that it holds."""
+        if self._worker and not self.jobs and not self._questions:
+            log.info("idle, so the engine stops until the next request")
+            self._worker.hang_up()
+            self.state, self._worker = "asleep", None
+            self._wanted.clear()
+            self._awake.clear()
 
     async def stats(self) -> protocol.Stats | None:
         """Fresh figures, or the last ones if the worker is too busy to answer."""
@@ -117,6 +135,11 @@ class Supervisor:
         return answer
 
     async def _ask(self, question: Question, seconds: float | None) -> Any:
+        """A question without a deadline wakes the worker."""
+        if seconds is None:
+            self._wanted.set()
+            await self._awake.wait()
+            self.used_at = time.monotonic()
         if not self._worker:
             return None
         self._worker.send(question)
@@ -135,15 +158,21 @@ class Supervisor:
             why = await self._run_worker(on_first_ready)
             if self.ready is None:
                 raise UserError(why)
+            if self.state == "asleep":
+                await self._wanted.wait()
+                self.state, failures = "loading", 0
+                continue
             if time.monotonic() - started > STABLE_SECONDS:
                 failures = 0
             delay = RESTART_SECONDS[min(failures, len(RESTART_SECONDS) - 1)]
             failures += 1
             self.restarts += 1
+            self.failure = why
             log.error("%s; restarting it in %d s", why, delay)
             await asyncio.sleep(delay)
 
     async def _run_worker(self, on_first_ready: Callable[[protocol.Ready], None]) -> str:
+        self.loading = protocol.Loading(stage="starting", fraction=0.0)
         worker = await WorkerProcess.start(self._command)
         why = ""
         try:
@@ -152,20 +181,37 @@ class Supervisor:
                 if isinstance(event, protocol.Fatal):
                     why = event.message
                     break
+                if self.state == "asleep":
+                    continue
                 first = self.ready is None
                 self._handle(worker, event)
                 if first and self.ready:
                     on_first_ready(self.ready)
         except msgspec.DecodeError as error:
             why = f"the engine sent a message that cannot be read ({error})"
+        except WorkerHung as error:
+            why = str(error)
+            worker.kill()
         finally:
-            served, self._worker, self._stats = bool(self._worker and not why), None, None
-            self.state = "restarting" if self.ready else "loading"
-            self.fail_jobs(why or "the engine stopped unexpectedly and is restarting; try again")
-            while self._questions:
-                self._questions.popitem()[1].set_result(None)
-            ending = await worker.stop(saving=served)
+            served, self._worker, self._stats = bool(self._worker), None, None
+            if self.state != "asleep":
+                self._lose_worker(why, served)
+            ending = await worker.stop(saving=served or self.state == "asleep")
         return why or ending
+
+    def _lose_worker(self, why: str, served: bool) -> None:
+        """A job that it had not begun gets one more worker."""
+        self.state = "restarting" if self.ready else "loading"
+        self._awake.set()
+        why = why or "the engine stopped unexpectedly and is restarting; try again"
+        for job in list(self.jobs.values()):
+            if served and job.stage == "queued" and not job.outlived_worker:
+                job.outlived_worker = True
+            else:
+                job.deliver(protocol.Finished(id=job.request.id, reason="error", detail=why))
+                self.release(job)
+        while self._questions:
+            self._questions.popitem()[1].set_result(None)
 
     def _handle(self, worker: WorkerProcess, event: protocol.Event) -> None:
         match event:
@@ -187,6 +233,10 @@ class Supervisor:
             case protocol.Ready():
                 for note in event.notes:
                     log.info("%s", note)
+                if self.ready and self.ready.device != event.device:
+                    log.warning("now on %s instead of %s", event.device, self.ready.device)
                 self.state, self.ready, self._worker = "ready", event, worker
+                self.used_at = time.monotonic()
+                self._awake.set()
                 for job in self.jobs.values():
                     worker.send(job.request)

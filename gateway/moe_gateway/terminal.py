@@ -2,6 +2,8 @@
 
 import logging
 
+from moe_engine.log_lines import level_prefix
+
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -9,5 +11,4 @@ def printable(text: str) -> str:
 
 class OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        return level + printable(record.message)
+        return level_prefix(record.levelno) + printable(record.message)

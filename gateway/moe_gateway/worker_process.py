@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import re
 import signal
 import socket
 import sys
@@ -12,6 +14,17 @@ from moe_engine import protocol
 ENGINE_COMMAND = (sys.executable, "-P", "-m", "moe_engine.worker")
 EXIT_SECONDS = 5.0
 SAVE_SECONDS = 15.0  # more than the worker allows itself for its checkpoints
+STUCK_SECONDS = 20.0  # after SIGKILL
+PING_SECONDS = 10.0
+# Silences of that length that make a worker hung. It answers between a pass's layers, but not
+# while it compiles kernels or pins memory.
+SILENCES_SERVING, SILENCES_LOADING = 3, 30
+
+_NOT_FOR_THE_WORKER = re.compile("_KEY$|TOKEN$|SECRET|PASSWORD|^NOTIFY_SOCKET$", re.IGNORECASE)
+
+
+class WorkerHung(Exception):
+    pass
 
 
 class WorkerProcess:
@@ -34,6 +47,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 process_group=0,
+                env={k: v for k, v in os.environ.items() if not _NOT_FOR_THE_WORKER.search(k)},
             )
         return cls(process, *await asyncio.open_connection(sock=ours))
 
@@ -46,21 +60,44 @@ class WorkerProcess:
             self._writer.write(protocol.encode(command))
 
     async def events(self) -> AsyncIterator[protocol.Event]:
-        """Ends when the worker's side of the socket closes."""
+        """Ends when the worker's side of the socket closes. Raises WorkerHung."""
         decoder = protocol.Decoder[protocol.Event](protocol.Event)
+        serving = False
         with contextlib.suppress(ConnectionError):
-            while data := await self._reader.read(1 << 16):
+            while data := await self._read(serving):
                 for event in decoder.feed(data):
+                    serving = serving or isinstance(event, protocol.Ready)
                     yield event
+
+    async def _read(self, serving: bool) -> bytes:
+        """Counts silences rather than seconds, so that freezing both processes costs only one."""
+        silences = SILENCES_SERVING if serving else SILENCES_LOADING
+        for _ in range(silences):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PING_SECONDS):
+                    return await self._reader.read(1 << 16)
+            if serving:
+                self.send(protocol.GetStats())
+        raise WorkerHung(f"the engine has not answered for {silences * PING_SECONDS:.0f} s")
+
+    def hang_up(self) -> None:
+        """The worker then saves its checkpoints and exits."""
+        self._writer.transport.abort()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
 
     async def stop(self, saving: bool) -> str:
         """Ends the process if need be, and says how it ended."""
-        self._writer.transport.abort()
-        try:
-            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS + saving * SAVE_SECONDS)
-        except TimeoutError:
-            self._process.kill()
-        status = await self._process.wait()
+        self.hang_up()
+        for seconds in (EXIT_SECONDS + saving * SAVE_SECONDS, STUCK_SECONDS):
+            with contextlib.suppress(TimeoutError):
+                status = await asyncio.wait_for(self._process.wait(), seconds)
+                break
+            self.kill()
+        else:
+            return "the engine is stuck in the kernel; check dmesg for the disk or the GPU"
         if status == -signal.SIGKILL:
             return "the engine was killed, perhaps for lack of memory; try a lower limits.ram"
         if status < 0:

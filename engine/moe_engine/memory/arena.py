@@ -34,6 +34,8 @@ class Arena:
     def __init__(self, memory: Memory, limit: int) -> None:
         self.memory, self.limit = memory, limit
         self.lender: Lender | None = None
+        self.ceiling: int | None = None  # on the lender alone, while the system is short
+        self.given_back = 0  # what the ceiling has cost the lender
         self._use: Counter[str] = Counter()
         self._purposes: dict[int, str] = {}
         self._has_slack = True
@@ -86,8 +88,15 @@ class Arena:
             self.lender.shrink(self.lender.nbytes + self.free_bytes)
         self.refill()
 
+    def squeeze(self, ceiling: int | None) -> None:
+        self.ceiling, self._has_slack = ceiling, True
+        if self.lender and ceiling is not None:
+            self.lender.shrink(ceiling)
+        self.refill()
+
     def refill(self) -> None:
         """Hands what has been freed back to the lender."""
         if self.lender and self._has_slack:
-            self.lender.grow(self.lender.nbytes + self.free_bytes)
+            room = self.lender.nbytes + self.free_bytes
+            self.lender.grow(room if self.ceiling is None else min(room, self.ceiling))
             self._has_slack = False

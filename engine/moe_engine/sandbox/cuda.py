@@ -1,7 +1,4 @@
-"""Gets the GPU's driver ready for a sandbox, and tells whether the sandbox has broken it.
-
-`python -m moe_engine.sandbox.cuda` does the part that needs privileges, for the systemd unit.
-"""
+"""Gets the GPU's driver ready for a sandbox, and tells whether the sandbox has broken it."""
 
 from __future__ import annotations
 
@@ -40,8 +37,3 @@ def starts_in_a_child() -> bool:
         finally:
             os._exit(1)
     return os.waitpid(child, 0)[1] == 0
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(OSError):
-        start()

@@ -100,7 +100,7 @@ class _Routes:
         return Route(path, endpoint, methods=["POST"])
 
     async def health(self, _: Request) -> Response:
-        if self._service.supervisor.state != "ready":
+        if self._service.supervisor.state not in ("ready", "asleep"):
             raise self._unavailable()
         return json_response({"status": "ok"})
 

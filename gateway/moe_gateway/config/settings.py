@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,16 @@ def _size(value: Any) -> Any:
 
 def _rate(value: Any) -> Any:
     return _size(_word(value).removesuffix("/s") if isinstance(value, str) else value)
+
+
+def _duration(value: Any) -> Any:
+    units = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+    number, unit = re.findall(r"(?s)^([\d.]*)\s*(.*)", str(value).strip().lower())[0]
+    if not number and unit in ("never", "off", "false"):
+        return 0
+    if unit not in units or not number.replace(".", "", 1).isdecimal():
+        raise ValueError("write a time such as 90s, 10min or 1h, or 0 for never")
+    return float(number) * units[unit]
 
 
 def _words(value: Any) -> Any:
@@ -108,6 +119,7 @@ class CacheSection(Section):
 class EngineSection(Section):
     device: Annotated[Device, Word] = "auto"
     sandbox: bool = True
+    idle_timeout: Annotated[float, BeforeValidator(_duration)] = 0  # seconds; 0 is never
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     read_threads: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, Auto] = None
     upload_share: Annotated[Share | None, Auto] = None
@@ -178,7 +190,7 @@ class Settings(Section):
 
 
 KEYS = tuple(f"{name}.{key}" for name, section in Settings() for key in type(section).model_fields)
-_LIVE = ("limits.", "cache.", "reasoning.", "engine.threads", "engine.upload_", "engine.bus_")
+_LIVE = ("limits.", "cache.", "reasoning.", "engine.threads", "engine.upload_", "engine.bus_", "engine.idle_")
 LIVE_KEYS = tuple(key for key in KEYS if key.startswith(_LIVE))  # the rest need a restart
 
 

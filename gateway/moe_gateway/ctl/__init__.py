@@ -5,7 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, connect, parse, sessions, settings, status
+from moe_gateway.ctl import bench, connect, install, parse, sessions, settings, status
 
 __all__ = ["main"]
 
@@ -25,6 +25,7 @@ def _root() -> None:
 # Commands, as `app.command()(module.function)`:
 app.command()(bench.bench)
 app.command()(connect.connect)
+app.command()(install.install)
 app.command()(parse.parse)
 app.command()(sessions.sessions)
 app.command()(settings.get)

@@ -69,7 +69,7 @@ def set_(
         if keys := control.ask("POST", "/settings", body | {"preview": True})["restart"]:
             answer["notes"] = [f"{', '.join(keys)} needs a restart, and all of this waits for it"]
         else:
-            answer = change(control, body, save=True)
+            answer = change(control, body)
         for key, source in running["overridden"].items():
             if key in body["set"]:
                 answer["notes"].append(f"{source} overrides {key} at a reload or a restart")
@@ -80,10 +80,10 @@ def set_(
 
 def reload(port: Port = None, as_json: AsJson = False) -> None:
     """Make the running gateway read its config file and its suite again."""
-    _report(change(Control(port), {"reload": True}, save=True), as_json)
+    _report(change(Control(port), {"reload": True}), as_json)
 
 
-def change(control: Control, body: Json, save: bool = False) -> Json:
+def change(control: Control, body: Json) -> Json:
     """Does the two things that the sandbox keeps from the gateway: it reads the suite, and moves
     the unit's own limits, which must never be below what the gateway uses."""
     preview = control.ask("POST", "/settings", body | {"preview": True})
@@ -113,8 +113,10 @@ def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json], s
         if raised and before:
             set_memory_max(pid, before)
         raise
-    if set_memory_max(pid, answer["ram_limit"], save=save):
+    if set_memory_max(pid, answer["ram_limit"]):
         answer["notes"].append("the unit's MemoryMax follows it")
+    if "limits.vram" in changed and manager.set_vram_max(pid, changed["limits.vram"]["to"]):
+        answer["notes"].append("the unit's dmem.max follows it")
     return answer
 
 

@@ -18,7 +18,7 @@ def bottleneck(status: Json, settings: Settings) -> Json | None:
     sensors, requests = status["sensors"], status["activity"]["requests"]
     on_gpu, throttles = bool(engine["vram_limit"]), (sensors["gpu"] or {}).get("throttles") or ()
     more_ram = _more(settings.cache.experts_ram, "ram")
-    if engine["ram_use"].get("given back"):
+    if engine.get("given_back"):
         more_ram = "close other programs"
     faster = "a faster GPU would help" if on_gpu else "try engine.threads, or a GPU"
 

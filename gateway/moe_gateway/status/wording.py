@@ -70,13 +70,19 @@ def reuse(activity: Json) -> str:
     return f"{activity['cached_share']:.0%} last, {cached / (cached + read):.0%} in all"
 
 
+def checkpoints(engine: Json) -> str:
+    prompts = engine["prompts"]
+    held = [f"{name} {size(n)}" for tier, name in TIERS.items() if (n := prompts[f"{tier}_bytes"])]
+    return f"{prompts['checkpoints']:,}" + f" ({', '.join(held)})" * bool(held)
+
+
 def uses(engine: Json, memory: str) -> list[tuple[str, int]]:
     """The largest first."""
     return sorted(((k, v) for k, v in engine[f"{memory}_use"].items() if v), key=lambda u: -u[1])
 
 
 def occupancy(engine: Json, memory: str) -> str:
-    used = sum(nbytes for purpose, nbytes in uses(engine, memory) if purpose != "given back")
+    used = sum(nbytes for _, nbytes in uses(engine, memory))
     return f"{size(used)} of {size(engine[f'{memory}_limit'])}"
 
 

@@ -1,0 +1,24 @@
+"""How a log line shows its level, in a terminal and in systemd's journal."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+
+_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
+
+
+@functools.cache
+def _to_journal() -> bool:
+    try:
+        stream = os.fstat(2)
+    except OSError:
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def level_prefix(level: int) -> str:
+    if _to_journal():
+        return f"<{_PRIORITIES.get(level, 3)}>"
+    return "" if level <= logging.INFO else f"{logging.getLevelName(level).lower()}: "

@@ -1,0 +1,1 @@
+"""The user unit: writing it, and talking to the manager that runs it."""

@@ -1,0 +1,62 @@
+"""The unit's steps outside its sandbox: `prepare AUTO_RAM_BYTES` and `reload`."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+
+from moe_engine.errors import UserError
+from moe_engine.log_lines import level_prefix
+from moe_engine.sandbox import cuda
+from moe_gateway.config import folders
+from moe_gateway.systemd import manager
+from moe_gateway.terminal import printable
+
+
+def prepare(auto_ram: int) -> None:
+    """The limits follow the config, which may have been edited since the installation."""
+    from moe_gateway.config.sources import load_settings
+    from moe_gateway.systemd import exposure, unit
+
+    try:
+        settings = load_settings()
+    except UserError:  # the gateway is about to report it
+        return
+    if settings.engine.device != "cpu":
+        with contextlib.suppress(OSError):
+            cuda.start()
+    for folder in (folders.cache_dir(), folders.models_dir()):  # a missing one is not bound
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    if settings.limits.ram or manager.runtime_drop_ins().exists():
+        manager.set_memory_max(os.getpid(), settings.limits.ram or auto_ram)
+    manager.set_vram_max(os.getpid(), settings.limits.vram)
+    bound = re.findall(r"^Bind\w+=-(.*)", unit.unit_file().read_text(), re.MULTILINE)
+    for path in exposure.to_bind(exposure.user_paths(settings)) if bound else ():
+        if not any(unit.quoted(folder) in bound for folder in (path, *path.parents)):
+            _say(logging.WARNING, f"the unit hides {path}; run moe-ctl install again")
+
+
+def reload() -> None:
+    """Other gateways may be running beside the unit's."""
+    from moe_gateway.control.client import Control
+    from moe_gateway.ctl.settings import change
+
+    for path in Control().sockets():
+        control = Control(int(path.stem))
+        if str(control.ask("GET", "/settings")["pid"]) == os.environ.get("MAINPID"):
+            change(control, {"reload": True})
+            return
+    raise UserError("the gateway has no control socket; restart the unit")
+
+
+def _say(level: int, text: str) -> None:
+    print(level_prefix(level) + printable(text), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        prepare(int(sys.argv[2])) if sys.argv[1] == "prepare" else reload()
+    except (UserError, OSError) as error:
+        _say(logging.ERROR, str(error))
+        sys.exit(1)

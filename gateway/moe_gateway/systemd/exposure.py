@@ -1,0 +1,61 @@
+"""Which of the folders that the unit hides must be put back."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import moe_engine
+import moe_gateway
+from moe_gateway.config import folders
+from moe_gateway.config.settings import Settings
+
+HOMES = ("/home", "/root")
+_HIDDEN = (*HOMES, "/run/user", "/tmp", "/var/tmp")
+_MOST_LINKS = 40
+
+
+def program_paths() -> list[Path]:
+    """An editable installation keeps its code, and its extension, apart from Python's own."""
+    from moe_engine import _native
+
+    files = (sys.executable, _native.__file__)
+    packages = [*moe_engine.__path__, *moe_gateway.__path__]
+    searched = sys.path if sys.flags.safe_path else sys.path[1:]
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    names = (sys.prefix, sys.base_prefix, *files, *packages, *searched, *libraries)
+    return [Path(name) for name in names if os.path.isabs(name) and os.path.exists(name)]
+
+
+def user_paths(settings: Settings) -> list[Path]:
+    named = (settings.model.path, settings.model.chat_template, settings.cache.suite)
+    files = [Path(name) for name in named if os.path.isabs(name)]
+    return [folders.config_file(), *files, *model_folder(folders.models_dir())]
+
+
+def model_folder(folder: Path) -> list[Path]:
+    """With the links in it, which may lead elsewhere."""
+    return [folder, *(path for path in folder.rglob("*.gguf") if path.is_symlink())]
+
+
+def to_bind(paths: Iterable[Path]) -> list[Path]:
+    """A file's whole folder, so that a new version of it shows; but never all of home or /tmp."""
+    roots = [Path(os.path.realpath(root)) for root in (*_HIDDEN, Path.home())]
+    roots += map(Path, (*_HIDDEN, Path.home()))
+    chosen = set()
+    for hop in (hop for path in paths for hop in _hops(path)):
+        for candidate in (hop,) if os.path.isdir(hop) else (hop.parent, hop):
+            if not any(root.is_relative_to(candidate) for root in roots):
+                chosen.add(candidate)
+                break
+    hidden = {path for path in chosen if any(map(path.is_relative_to, roots))}
+    return sorted(path for path in hidden if hidden.isdisjoint(path.parents))
+
+
+def _hops(path: Path) -> Iterator[Path]:
+    """Every name that following its links comes by, as written and with its folder resolved."""
+    for _ in range(_MOST_LINKS):
+        yield from (Path(os.path.normpath(path)), Path(os.path.realpath(path.parent), path.name))
+        if not os.path.islink(path):
+            return
+        path = path.parent / os.readlink(path)

@@ -1,0 +1,76 @@
+"""Fills in the unit's template."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from moe_engine import machine
+from moe_engine.errors import UserError
+from moe_gateway.config import folders
+from moe_gateway.config.settings import Settings
+from moe_gateway.systemd import exposure
+from moe_gateway.systemd.manager import UNIT
+
+TEMPLATE = Path(__file__).with_name(UNIT)
+_CARRIED_OVER = ("PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_NAMESPACES = re.compile(r"# These need user namespaces.*?\n\n", re.DOTALL)
+
+
+def unit_file() -> Path:
+    return folders.config_file().parents[1] / "systemd/user" / UNIT
+
+
+def is_ours(text: str) -> bool:
+    return text.startswith("# Written by `moe-ctl install`")
+
+
+def namespace_directives() -> list[str]:
+    (section,) = _NAMESPACES.findall(TEMPLATE.read_text())
+    return re.findall(r"^(?!Bind)\w+=.*", section, re.MULTILINE)
+
+
+def auto_ram() -> int:
+    """Not what happens to be free today: the daemon allows for that at each start."""
+    return machine.total_and_available()[0] * 3 // 4 >> 20 << 20
+
+
+def render(settings: Settings, readable: Sequence[Path], namespaces: bool, version: int) -> str:
+    environment = {
+        "XDG_CONFIG_HOME": folders.config_file().parents[1],
+        "XDG_DATA_HOME": folders.models_dir().parents[1],
+        "XDG_CACHE_HOME": folders.cache_dir().parent,
+    } | {name: os.environ[name] for name in _CARRIED_OVER if name in os.environ}
+    # With no model configured, the gateway downloads the starter.
+    writable = [folders.cache_dir(), *([] if settings.model.path else [folders.models_dir()])]
+    readable = [path for path in readable if not any(map(path.is_relative_to, writable))]
+    paths = [_lines("BindReadOnlyPaths=-", readable), _lines("BindPaths=-", writable)]
+    home = Path(os.path.realpath(Path.home()))
+    if home.name and not any(home.is_relative_to(os.path.realpath(p)) for p in exposure.HOMES):
+        paths.insert(0, f"TemporaryFileSystem={quoted(f'{home}:ro')}")
+    values = {
+        "PYTHON": quoted(sys.executable),
+        "ENVIRONMENT": _lines("Environment=", (f"{k}={v}" for k, v in environment.items())),
+        "AUTO_RAM": str(auto_ram()),
+        "MEMORY_MAX": str(settings.limits.ram or auto_ram()),
+        "PATHS": "\n".join(filter(None, paths)),
+    }
+    text = TEMPLATE.read_text()
+    if not namespaces:
+        text = _NAMESPACES.sub("", text)
+    if version < 254:
+        text = re.sub(r"(RestartSteps|RestartMaxDelaySec)=.*\n", "", text)
+    return re.sub("@([A-Z_]+)@", lambda match: values[match[1]], text)
+
+
+def quoted(value: object) -> str:
+    """One word of a directive, whatever spaces, quotes or specifiers it holds."""
+    text = str(value)
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
+        raise UserError(f"a unit cannot hold {text!r}; rename it to plain UTF-8 text")
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%") + '"'
+
+
+def _lines(start: str, values: Iterable[object]) -> str:
+    return "\n".join(start + quoted(value) for value in values)
