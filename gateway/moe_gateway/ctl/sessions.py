@@ -53,7 +53,7 @@ def _lines(action: str, answer: Json) -> list[str]:
     if action == "drop":
         return [f"Dropped {_count(len(answer['dropped']), 'session')}, and erased the files."]
     if action == "show":
-        return [f"{name:<14}{value}" for name, value in _details(answer["sessions"][0]).items()]
+        return [f"{name:<14}{value}" for name, value in details(answer["sessions"][0]).items()]
     if not answer["sessions"]:
         return ["No sessions yet."]
     rows = [_COLUMNS, *(tuple(map(printable, _row(session))) for session in answer["sessions"])]
@@ -75,9 +75,9 @@ def _row(session: Json) -> tuple[str, ...]:
     )
 
 
-def _details(session: Json) -> dict[str, str]:
+def details(session: Json) -> dict[str, str]:
     held, miss = session["held"], session["last_miss"]
-    details = {
+    facts = {
         "Session": session["id"],
         "Client": session["client"] or "-",
         "Client's id": session["name"] or "none; known by its prefix",
@@ -90,17 +90,17 @@ def _details(session: Json) -> dict[str, str]:
         "Last miss": "none",
     }
     if held:
-        details["Held"] = (
+        facts["Held"] = (
             f"{held['tokens']:,} tokens in {held['tier']}, {held['saved_tokens']:,} of them saved; "
             f"{_count(held['checkpoints'], 'checkpoint')}, {format_size(held['vram_bytes'])} in "
             f"VRAM, {format_size(held['ram_bytes'])} in RAM, "
             f"{format_size(held['disk_bytes'])} on disk"
         )
     if miss:
-        details["Last miss"] = (
+        facts["Last miss"] = (
             f"{miss['reason']} ({miss['tokens']:,} tokens, {_age(miss['at'])} ago)"
         )
-    return {name: value for name, value in details.items() if value}
+    return {name: value for name, value in facts.items() if value}
 
 
 def _usage(usage: Json) -> str:

@@ -10,13 +10,24 @@ Rows = Iterator[tuple[str, str]]
 
 
 def report(status: Json) -> list[str]:
-    rows = [*_service(status), *_requests(status)]
-    rows += [*_experts(status), *_memory(status["engine"])] if status["engine"] else []
-    readings = wording.readings(status["sensors"])
-    rows.append(("Sensors", "; ".join(f"{name} {value}" for name, value in readings.items())))
-    rows += [("Bottleneck", status["bottleneck"]["advice"])] if status["bottleneck"] else []
-    rows += [("Note", note) for note in status["notes"]]
-    return [printable(f"{name:<13}{value}") for name, value in rows]
+    return [printable(f"{name:<13}{value}") for name, value in rows(status)]
+
+
+def rows(status: Json) -> Rows:
+    yield from _service(status)
+    yield from _requests(status)
+    if status["engine"]:
+        yield from _experts(status)
+        yield from _memory(status["engine"])
+    readings = [f"{name} {value}" for name, value in wording.readings(status["sensors"]).items()]
+    yield (
+        "GPU",
+        ", ".join(readings[:5]).removeprefix("GPU ") if status["sensors"]["gpu"] else MISSING,
+    )
+    yield "Host", ", ".join(readings[5:])
+    if status["bottleneck"]:
+        yield "Bottleneck", status["bottleneck"]["advice"]
+    yield from (("Note", note) for note in status["notes"])
 
 
 def _service(status: Json) -> Rows:
@@ -62,8 +73,4 @@ def _memory(engine: Json) -> Rows:
                 f"{purpose} {size(nbytes)}" for purpose, nbytes in wording.uses(engine, memory)
             )
             yield memory.upper(), f"{wording.occupancy(engine, memory)}: {', '.join(parts)}"
-    prompts = engine["prompts"]
-    held = (
-        f"{name} {size(n)}" for k, name in wording.TIERS.items() if (n := prompts[f"{k}_bytes"])
-    )
-    yield "Checkpoints", ", ".join([f"{prompts['checkpoints']:,}", *held])
+    yield "Checkpoints", wording.checkpoints(engine)

@@ -1,0 +1,1 @@
+"""`moe-top`: a live view of a running gateway."""

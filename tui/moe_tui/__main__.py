@@ -1,0 +1,3 @@
+from moe_tui.cli import main
+
+main()

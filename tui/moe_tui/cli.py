@@ -1,0 +1,41 @@
+"""The command line. Textual loads only for the live view."""
+
+import argparse
+import signal
+import sys
+
+from moe_engine.errors import UserError
+from moe_gateway.control.client import Control
+from moe_gateway.status.report import report
+from moe_tui import sessions
+
+__all__ = ["main"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("moe-top", description="Watch a running moe-gateway.")
+    parser.add_argument("--once", action="store_true", help="print a plain snapshot and exit")
+    parser.add_argument("--port", type=int, help="which gateway, if several run")
+    arguments = parser.parse_args()
+    control = Control(arguments.port)
+    if arguments.once or not (sys.stdin.isatty() and sys.stdout.isatty()):
+        return _once(control)
+    from moe_tui.app import Top
+
+    app = Top(control)
+    app.run()
+    sys.exit(app.return_code)
+
+
+def _once(control: Control) -> None:
+    try:
+        lines = report(control.ask("GET", "/status"))
+        listed = control.ask("GET", "/sessions")["sessions"]
+    except UserError as error:
+        sys.exit(f"moe-top: {error}")
+    if listed:
+        rows = [list(sessions.COLUMNS), *map(sessions.cells, listed)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
+    print(*lines, sep="\n")

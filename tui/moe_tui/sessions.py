@@ -1,0 +1,51 @@
+"""A session as a row. Its client chose some of the text, so all of it is made printable."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from moe_gateway.status.wording import Json
+from moe_gateway.terminal import printable
+
+_STATES = ("decoding", "reading", "queued", "idle")
+
+
+class Column(NamedTuple):
+    width: int  # 0 takes what is left
+    text: Callable[[Json], str]
+    order: Callable[[Json], Any] | None = None  # the text's, unless given
+    narrow: bool = True  # it shows in a narrow terminal too
+
+
+def _tokens(session: Json) -> int:
+    return int(session["last"]["prompt_tokens"] + session["last"]["output_tokens"])
+
+
+def _cached(session: Json) -> float:
+    return float(session["total"]["cached_tokens"] / max(session["total"]["prompt_tokens"], 1))
+
+
+def _client(session: Json) -> str:
+    return f"{'↳' * bool(session['parent'])}{session['client'].partition('/')[0] or '-'}"
+
+
+COLUMNS = {
+    "session": Column(8, lambda s: s["id"]),
+    "client": Column(10, _client),
+    "name": Column(20, lambda s: s["name"] or "-", narrow=False),
+    "state": Column(8, lambda s: s["state"], lambda s: (_STATES.index(s["state"]), -s["used_at"])),
+    "requests": Column(9, lambda s: f"{s['requests']:,}", lambda s: -s["requests"], narrow=False),
+    "tokens": Column(7, lambda s: f"{_tokens(s):,}" if _tokens(s) else "-", lambda s: -_tokens(s)),
+    "cached": Column(
+        7, lambda s: f"{_cached(s):.0%}" if _tokens(s) else "-", lambda s: -_cached(s)
+    ),
+    "held in": Column(8, lambda s: s["held"]["tier"] if s["held"] else "-", narrow=False),
+    "last miss": Column(
+        0,
+        lambda s: s["last_miss"]["reason"] if s["last_miss"] else "-",
+        lambda s: -s["last_miss"]["at"] if s["last_miss"] else 0,
+    ),
+}
+
+
+def cells(session: Json) -> list[str]:
+    return [printable(column.text(session)) for column in COLUMNS.values()]
