@@ -13,9 +13,6 @@ from pathlib import Path
 from moe_engine.errors import UserError
 from moe_gateway.config import folders
 
-_QWEN_REPOSITORY = "unsloth/Qwen3.6-35B-A3B-MTP-GGUF"
-_QWEN_FILE = "Qwen3.6-35B-A3B-UD-Q4_K_M.gguf"
-
 
 def starter_model() -> Path:
     """Works in a child process, since the converter's libraries would stay in this one's memory."""
@@ -57,9 +54,9 @@ def starter_advice(url: str, needs_key: bool) -> str:
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
     key = ["-H", "x-api-key: YOUR_KEY"] if needs_key else []
     curl = ["curl", f"{url}/v1/chat/completions", *key, "-d", body]
-    scripts, models = sysconfig.get_path("scripts"), str(folders.models_dir())
-    download = [f"{scripts}/hf", "download", _QWEN_REPOSITORY, _QWEN_FILE, "--local-dir", models]
-    serve = [f"{scripts}/moe-gateway", "--model", _QWEN_FILE]
+    scripts = sysconfig.get_path("scripts")
+    download = [f"{scripts}/moe-ctl", "pull", "qwen3.6"]
+    serve = [f"{scripts}/moe-gateway", "--model", "qwen3.6"]
     return (
         f"\nTry it:\n  {shlex.join(curl)}\n\n"
         "This starter model is too small for coding. To move to Qwen3.6, a 23 GB download:\n"

@@ -74,6 +74,10 @@ class Client:
         except UserError:
             return {}
 
+    def chat(self, body: Mapping[str, Any]) -> None:
+        with self._open("/v1/chat/completions", {**body, "stream": False}) as response:
+            response.read()
+
     def complete(self, prompt: Prompt, tokens: int, sampling: Mapping[str, Any]) -> Completion:
         body = {
             "model": self.model,

@@ -190,7 +190,15 @@ class Settings(Section):
 
 
 KEYS = tuple(f"{name}.{key}" for name, section in Settings() for key in type(section).model_fields)
-_LIVE = ("limits.", "cache.", "reasoning.", "engine.threads", "engine.upload_", "engine.bus_", "engine.idle_")
+_LIVE = (
+    "limits.",
+    "cache.",
+    "reasoning.",
+    "engine.threads",
+    "engine.upload_",
+    "engine.bus_",
+    "engine.idle_",
+)
 LIVE_KEYS = tuple(key for key in KEYS if key.startswith(_LIVE))  # the rest need a restart
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from moe_engine.errors import UserError
+
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b)?", re.IGNORECASE)
 
 
@@ -15,6 +17,17 @@ def parse_size(text: str) -> int:
         return int(float(number))
     base = 1000 if suffix.lower() == "b" else 1024
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def flag_size(flag: str, text: str) -> int:
+    """A size or a rate on the command line, where a bare number is surely not meant as bytes."""
+    try:
+        size = parse_size(text.strip().lower().removesuffix("/s"))
+    except ValueError as error:
+        raise UserError(f"{flag} cannot be {text!r}; {error}") from None
+    if size and text.strip()[-1].isdigit():
+        raise UserError(f"{flag} cannot be {text!r}; add a unit, as in {text}GiB or {text}MiB")
+    return size
 
 
 def exact_size(size: int) -> str:

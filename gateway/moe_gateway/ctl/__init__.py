@@ -5,7 +5,7 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, connect, install, parse, sessions, settings, status
+from moe_gateway.ctl import bench, connect, install, parse, pull, sessions, settings, status, suite
 
 __all__ = ["main"]
 
@@ -31,6 +31,8 @@ app.command()(sessions.sessions)
 app.command()(settings.get)
 app.command("set")(settings.set_)
 app.command()(settings.reload)
+app.command()(pull.pull)
+app.add_typer(suite.app, name="suite")
 app.command()(status.status)
 
 

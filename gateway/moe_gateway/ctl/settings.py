@@ -95,13 +95,26 @@ def change(control: Control, body: Json) -> Json:
         answer: Json = control.ask("POST", "/settings", body, CHANGE_SECONDS)
         return answer
 
-    if preview["restart"] or "limits.ram" not in changed:
+    if preview["restart"] or not changed.keys() & {"limits.ram", "limits.vram"}:
         return apply()
+    from moe_gateway.systemd.manager import set_vram_max
+
     pid = control.ask("GET", "/settings")["pid"]
-    return _moving_memory_max(pid, changed["limits.ram"]["to"], apply, save)
+    ram, vram = changed.get("limits.ram"), changed.get("limits.vram")
+    if vram:  # lifted meanwhile, since the gateway may grow or refuse
+        set_vram_max(pid, None)
+    try:
+        answer = _moving_memory_max(pid, ram["to"], apply) if ram else apply()
+    except UserError:
+        if vram:
+            set_vram_max(pid, vram["from"])
+        raise
+    if vram and set_vram_max(pid, vram["to"]):
+        answer["notes"].append("the unit's dmem.max follows it")
+    return answer
 
 
-def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json], save: bool) -> Json:
+def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json]) -> Json:
     from moe_engine.machine import cgroup_ram_limit
     from moe_gateway.systemd.manager import set_memory_max
 
@@ -115,8 +128,6 @@ def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json], s
         raise
     if set_memory_max(pid, answer["ram_limit"]):
         answer["notes"].append("the unit's MemoryMax follows it")
-    if "limits.vram" in changed and manager.set_vram_max(pid, changed["limits.vram"]["to"]):
-        answer["notes"].append("the unit's dmem.max follows it")
     return answer
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from moe_engine.errors import UserError
 from moe_gateway.config.sizes import format_size
-from moe_gateway.starter.download import RemoteFile, bytes_left, fetch
+from moe_gateway.starter.download import RemoteFile, bytes_left, fetch, lock
 
 __all__ = ["ensure_starter_model"]
 
@@ -69,7 +69,7 @@ def ensure_starter_model(models_dir: Path, checkpoint: Checkpoint = STARTER) -> 
         if model.is_file():
             return model
         models_dir.mkdir(parents=True, exist_ok=True)
-        with _lock(models_dir / f".{checkpoint.name}.lock"):
+        with lock(models_dir / f".{checkpoint.name}.lock"):
             if not model.is_file():
                 work.mkdir(exist_ok=True)
                 _build(checkpoint, work, model)
@@ -113,14 +113,3 @@ def _build(checkpoint: Checkpoint, work: Path, model: Path) -> None:
         partial.replace(model)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print("Waiting for another process to fetch the starter model", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

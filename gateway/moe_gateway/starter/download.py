@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPException
@@ -29,12 +32,27 @@ class RemoteFile:
     def matches(self, path: Path) -> bool:
         if not path.is_file() or path.stat().st_size != self.size:
             return False
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest() == self.sha256
+        digest = hashlib.sha256()
+        with progress(f"Checking {self.name}", self.size) as report, path.open("rb") as stream:
+            while chunk := stream.read(CHUNK_BYTES):
+                digest.update(chunk)
+                report(stream.tell())
+        return digest.hexdigest() == self.sha256
 
 
 class _NetworkError(Exception):
     """Kept apart from OSError, which then always means the disk."""
+
+
+@contextmanager
+def lock(path: Path) -> Iterator[None]:
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another process to end its download", file=sys.stderr)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def bytes_left(file: RemoteFile, folder: Path) -> int:
@@ -42,14 +60,14 @@ def bytes_left(file: RemoteFile, folder: Path) -> int:
     return max(0, file.size - (path.stat().st_size if path.exists() else 0))
 
 
-def fetch(url: str, file: RemoteFile, folder: Path) -> Path:
+def fetch(url: str, file: RemoteFile, folder: Path, token: str | None = None) -> Path:
     """Completes `folder / file.name`. A failure keeps what has arrived, unless that is wrong."""
     path = folder / file.name
     pauses, furthest = iter(RETRY_PAUSES), 0
     with progress(f"Downloading {file.name}", file.size) as report, path.open("ab") as out:
         while out.tell() < file.size:
             try:
-                for offset, chunk in _chunks(url, out.tell(), file.size):
+                for offset, chunk in _chunks(url, out.tell(), file.size, token):
                     if offset != out.tell():  # the server ignored the range
                         out.seek(out.truncate(offset))
                     out.write(chunk)
@@ -72,11 +90,14 @@ def fetch(url: str, file: RemoteFile, folder: Path) -> Path:
     return path
 
 
-def _chunks(url: str, offset: int, size: int) -> Iterator[tuple[int, bytes]]:
+def _chunks(url: str, offset: int, size: int, token: str | None) -> Iterator[tuple[int, bytes]]:
     """(offset, bytes) up to `size`, beginning at `offset` or at 0."""
     try:
         headers = {"User-Agent": "moe-gateway"} | ({"Range": f"bytes={offset}-"} if offset else {})
-        with urlopen(Request(url, headers=headers), timeout=SILENCE_SECONDS) as response:
+        request = Request(url, headers=headers)
+        if token:  # for the hub alone, not for the hosts that it redirects to
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urlopen(request, timeout=SILENCE_SECONDS) as response:
             if response.status != HTTPStatus.PARTIAL_CONTENT:
                 offset = 0
             while offset < size:
@@ -86,6 +107,11 @@ def _chunks(url: str, offset: int, size: int) -> Iterator[tuple[int, bytes]]:
                 yield offset, chunk
                 offset += len(chunk)
     except HTTPError as error:
+        if error.code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise UserError(
+                f"{url} is refused (HTTP status {error.code}); accept the model's terms on its "
+                "page, and set HF_TOKEN"
+            ) from None
         raise _NetworkError(f"HTTP status {error.code}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise _NetworkError(" ".join(str(getattr(error, "reason", error)).split())) from None

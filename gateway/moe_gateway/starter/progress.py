@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from moe_gateway.config.sizes import format_size
+from moe_gateway.terminal import printable
 
 WORTH_SHOWING_BYTES = 16 << 20
 
@@ -16,6 +17,7 @@ Report = Callable[[int], None]  # takes the bytes done so far
 @contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Report]:
     """A bar on a terminal; in a log, a line for each tenth."""
+    label = printable(label)
     if total_bytes < WORTH_SHOWING_BYTES:
         yield lambda done: None
     elif not sys.stderr.isatty():

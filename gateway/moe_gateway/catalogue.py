@@ -1,0 +1,75 @@
+"""The models that have short names, and which files of a repository a name means."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from moe_engine.errors import UserError
+
+DEFAULT_QUANT = "Q4_K_M"
+STARTER_NAME = "starter"
+
+
+class Known(NamedTuple):
+    repository: str
+    quant: str
+    file: str
+
+
+KNOWN = {
+    "qwen3.6": Known(
+        "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "UD-Q4_K_M", "Qwen3.6-35B-A3B-UD-Q4_K_M.gguf"
+    ),
+}
+_HOST = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d|TQ\d|B?F\d\d|MXFP4)\w*)$", re.IGNORECASE)
+
+
+def parse_name(name: str) -> tuple[str, str]:
+    """A repository, and a quantisation or a file's name, which may be empty."""
+    repository, _, quant = _HOST.sub("", name.strip(), 1).partition(":")
+    if known := KNOWN.get(repository.lower()):
+        return known.repository, quant or known.quant
+    if not _REPOSITORY.fullmatch(repository := repository.rstrip("/")):
+        names = ", ".join([*KNOWN, STARTER_NAME])
+        raise UserError(f"{name!r} names no model; give one of {names}, or OWNER/REPOSITORY:QUANT")
+    return repository, quant.strip()
+
+
+def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]:
+    """One file, or all the shards of one, in order."""
+    models: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        if path.lower().endswith(".gguf") and not re.search("mmproj|imatrix", path.lower()):
+            models.setdefault(_SHARD.sub("", path), []).append(path)
+    if not models:
+        raise UserError(f"{repository} has no GGUF files; look for one whose name ends in -GGUF")
+    wanted = (quant or DEFAULT_QUANT).lower()
+    found = [m for m in models if wanted in (_label(m), m.lower(), PurePosixPath(m).name.lower())]
+    found = found or [m for m in models if _label(m) == f"ud-{wanted}"]
+    found = found or ([*models] if not quant and len(models) == 1 else [])
+    if len(found) != 1:
+        choices = ", ".join(found or sorted({_label(model).upper() or model for model in models}))
+        what = "several files for" if found else "no"
+        raise UserError(
+            f"{repository} has {what} {wanted.upper()}; after a colon, name one of {choices}"
+        )
+    files = models[found[0]]
+    shards = [path for path in files if _SHARD.search(path)]
+    if len(shards) < len(files):  # it is there both whole and split
+        return [found[0]]
+    count = _SHARD.search(files[0])
+    if count and int(count[1]) != len(files):
+        raise UserError(
+            f"{repository} has {len(files)} of the {int(count[1])} shards of {found[0]}; try again "
+            "when its upload has ended"
+        )
+    return files
+
+
+def _label(model: str) -> str:
+    match = _QUANT.search(PurePosixPath(model).stem)
+    return match[1].lower() if match else ""

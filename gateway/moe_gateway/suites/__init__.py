@@ -1,0 +1,1 @@
+"""Routing traces, and the expert suites that are built from them."""
