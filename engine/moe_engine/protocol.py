@@ -14,7 +14,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 
 Device = Literal["auto", "cpu", "cuda"]
-KvType = Literal["q8_0", "f16", "f32"]
+KvType = Literal["q8_0", "f16", "f32", "q4_0", "tq3"]
 FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
 
 MAX_TOP_LOGPROBS = 20

@@ -17,7 +17,6 @@ from moe_engine.ops.cuda import compiler, probe
 from moe_engine.ops.cuda.launcher import Launcher
 from moe_engine.ops.cuda.memory import DeviceMemory
 from moe_engine.ops.cuda.ops import CudaOps
-from moe_engine.ops.cuda.setup import KV_TYPES
 from moe_engine.ops.tensors import KV_FORMATS, Matrix
 from tests.engine.driver import kernel_cache
 from tests.engine.emulator import emulated_gpu
@@ -74,7 +73,7 @@ def rig(backend, kv="q8_0", dim=256, group=2, instruction_set=""):
         arena = Arena(memory, 1 << 40)
         scratch = Scratch(arena, 4 * MIB)
         if on_gpu:
-            defines = {"HEAD_DIM": dim, "HEADS_PER_KV": group, "KV_FORMAT": KV_TYPES[kv]}
+            defines = {"HEAD_DIM": dim, "HEADS_PER_KV": group, "KV_FORMAT": KV_FORMATS[kv].struct}
             defines |= {"AS_TURING": 1} if backend == "turing" else {}
             launch = Launcher(
                 gpu, compiler.compile_kernels(gpu.capability, defines, kernel_cache())

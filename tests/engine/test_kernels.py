@@ -91,7 +91,8 @@ def attention_steps(steps, dim, group, qwen, tokens):
         ("q8_0", 256, 8, True),
         ("f32", 256, 2, True),
         ("f16", 64, 2, False),
-        ("q8_0", 128, 12, False),
+        ("q4_0", 128, 12, False),
+        ("tq3", 64, 2, True),
     ],
 )
 def test_attention(kernel_backend, kv, dim, group, qwen):
@@ -149,3 +150,16 @@ def test_deltanet_with_several_sequences_and_snapshots(tuned_backend):
         yield [r.ops.memory.read(state.address, np.float32, floats) for state in states]
 
     compare(tuned_backend, run, 1e-5)
+
+
+@pytest.mark.parametrize(("kv", "error"), [("q8_0", 0.01), ("q4_0", 0.1), ("tq3", 0.2)])
+def test_kv_formats_lose_what_their_bits_predict(kv, error):
+    """A lone position's output is its own value. One channel is an outlier, as in real models."""
+    values = np.random.default_rng(0).normal(size=(1, 16 * 256))
+    values[:, 5::256] *= 8
+    with rig("cpu", kv=kv) as r:
+        layer = Attention(16, 16, 256, 0, 1.0, r.floats(np.ones(8)), False)
+        sequence = Sequence(pages=[r.ops.scratch.take(32 * r.ops.kv.tile_bytes(256))])
+        x = r.tensor(values)
+        out = r.read(r.ops.attention(x, x, x, layer, r.tile([Feed(sequence, [0])], True)))
+    assert error / 3 < relative_error(out, values) < error

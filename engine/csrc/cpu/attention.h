@@ -24,21 +24,26 @@ static void prepare_attention(const Attention& a, int r, float* queries) {
             p[step] = second * cosines[i] + first * sines[i];
         }
     };
+    auto spread = [&](float* x) {
+        for (int d = 0; is_rotated(a.kv_format) && d < dim; d += 32) rotate(x + d);
+    };
     for (i64 h = r * a.heads; h < (r + 1) * a.heads; h++) {
         turn(a.q + h * dim * (1 + a.gated), a.q_norm, queries + h * dim);
+        spread(queries + h * dim);
         for (int d = 0; d < dim; d++) queries[h * dim + d] *= float(a.scale);
     }
     u8* tiles = row.pages[row.position / PAGE_TOKENS] + a.page_offset;
     int token = row.position % PAGE_TOKENS;
     with_kv_format(a.kv_format, [&]<class K>(K) {
         for (int h = 0; h < a.kv_heads; h++) {
-            float key[MAX_HEAD_DIM];
+            float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM];
             i64 at = (r * a.kv_heads + h) * dim;
             turn(a.k + at, a.k_norm, key);
+            __builtin_memcpy(value, a.v + at, dim * sizeof(float));
+            spread(key), spread(value);
             for (int d = 0; d < dim; d += 32) {
                 K::store(tiles + h * K::tile_bytes(dim), dim, token, d, key + d);
-                K::store(tiles + (a.kv_heads + h) * K::tile_bytes(dim), dim, token, d,
-                         a.v + at + d);
+                K::store(tiles + (a.kv_heads + h) * K::tile_bytes(dim), dim, token, d, value + d);
             }
         }
     });

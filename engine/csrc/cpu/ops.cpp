@@ -4,6 +4,8 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "kv_formats.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -155,6 +157,7 @@ void Cpu::attend_tile(const Attention& a, const float* queries, int first_row, i
             kernels.add_scaled(out, partial, factor, dim);
         }
         for (int d = 0; d < dim; d++) out[d] /= total;
+        for (int d = 0; is_rotated(a.kv_format) && d < dim; d += 32) rotate(out + d);
         if (a.gated) kernels.gate(a.q + (2 * at + 1) * dim, dim, out);
     });
 }

@@ -68,6 +68,11 @@ constexpr float ROUNDER = 12582912.0f;
 
 MOE_INLINE int nearest(float x) { return int(to_bits(x + ROUNDER) - to_bits(ROUNDER)); }
 
+// float(code) - zero, for small numbers. GPUs convert integers at a quarter of this rate or less.
+MOE_INLINE float centred(u32 code, int zero) {
+    return from_bits(0x4b000000 | code) - (8388608.0f + zero);
+}
+
 // Within 2 ulp; saturates outside [-87, 88].
 MOE_INLINE float exact_exp(float x) {
     x = x < -87.0f ? -87.0f : x;

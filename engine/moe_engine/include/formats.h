@@ -197,10 +197,8 @@ MOE_INLINE int code_of(const Group& w, int i) {
 
 template <class F>
 MOE_INLINE float weight_of(const Group& w, int i) {
-    // GPUs convert integers at a quarter of the rate of this, or less.
     u32 code = (w.codes.at[i / 4] ^ (F::SIGNED ? 0x80808080 : 0)) >> 8 * (i % 4) & 255;
-    float centred = from_bits(0x4b000000 | code) - (8388608.0f + (F::SIGNED ? 128 : F::ZERO));
-    return fmaf(w.scale, centred, -w.minimum);
+    return fmaf(w.scale, centred(code, F::SIGNED ? 128 : F::ZERO), -w.minimum);
 }
 
 // `dot` is the sum of code * activation code, and `x_sum` that of the activation codes.

@@ -57,10 +57,7 @@ struct KvQ8 {
         __m256 values = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(codes)));
         _mm256_storeu_ps(out, values * scale);
 #else
-        for (int i = 0; i < 8; i++) {  // GPUs convert integers at a quarter of this rate or less
-            u32 biased = u32((codes ^ 0x8080808080808080ull) >> 8 * i) & 255;
-            out[i] = (from_bits(0x4b000000 | biased) - 8388736.0f) * scale;
-        }
+        for (int i = 0; i < 8; i++) out[i] = centred(u32(codes >> 8 * i & 255) ^ 128, 128) * scale;
 #endif
     }
 
@@ -79,11 +76,107 @@ struct KvQ8 {
     }
 };
 
+// The formats below 8 bits hold each run of 32 values after `rotate`, which spreads outliers out.
+// Queries are rotated alike, and the rotation, being its own inverse, is applied to the output too.
+MOE_INLINE bool is_rotated(int id) { return id == 3 || id == 4; }
+
+constexpr float ROTATION_SCALE = 0.17677669529663687f;  // 1 / sqrt(32)
+
+// The orthonormal Hadamard transform of 32 values.
+MOE_INLINE void rotate(float* x) {
+    for (int bit = 1; bit < 32; bit *= 2)
+        for (int i = 0; i < 32; i++)
+            if (!(i & bit)) {
+                float a = x[i], b = x[i | bit];
+                x[i] = a + b, x[i | bit] = a - b;
+            }
+    for (int i = 0; i < 32; i++) x[i] *= ROTATION_SCALE;
+}
+
+// Q4_0's numbers: 8 codes to a word, the first lowest, and then all the scales.
+struct KvQ4 {
+    static constexpr int ID = 4;
+    MOE_INLINE int tile_bytes(int dim) { return PAGE_TOKENS * dim / 32 * 18; }
+
+    MOE_INLINE void load(const u8* tile, int dim, int token, int d, float* out) {
+        u32 at = token * dim + d, codes = ((const u32*)tile)[at / 8];
+        float scale = from_half(((const u16*)(tile + PAGE_TOKENS * dim / 2))[at / 32]);
+#ifdef __AVX2__
+        __m256i shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+        __m256i lanes = _mm256_srlv_epi32(_mm256_set1_epi32(codes), shifts) & _mm256_set1_epi32(15);
+        _mm256_storeu_ps(out, (_mm256_cvtepi32_ps(lanes) - 8.0f) * scale);
+#else
+        for (int i = 0; i < 8; i++) out[i] = centred(codes >> 4 * i & 15, 8) * scale;
+#endif
+    }
+
+    MOE_INLINE void store(u8* tile, int dim, int token, int d, const float* values) {
+        float extreme = 0;
+        for (int i = 0; i < 32; i++)
+            extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+        float inverse = fabsf(extreme) < 1e-30f ? 0.0f : -8.0f / extreme;
+        u32 at = token * dim + d;
+        ((u16*)(tile + PAGE_TOKENS * dim / 2))[at / 32] = to_half(extreme / -8.0f);
+        for (int i = 0; i < 32; i += 8) {
+            u32 word = 0;
+            for (int j = 0; j < 8; j++)
+                word |= u32(nearest(fminf(values[i + j] * inverse, 7.0f)) + 8) << 4 * j;
+            ((u32*)tile)[(at + i) / 8] = word;
+        }
+    }
+};
+
+// 32 values in 14 bytes. Eight 3-bit codes make 24 bits, the first lowest. A tile has the low 16
+// bits of each such run, then the high 8, then the scales, which keep each vector's length.
+struct KvTq3 {
+    static constexpr int ID = 3;
+    // The Lloyd-Max levels of a unit Gaussian, times 59, plus 128: -127, -79, -45, -14, 14, ...
+    static constexpr u64 LEVELS = 0xffcfad8e72533101;
+    MOE_INLINE int tile_bytes(int dim) { return PAGE_TOKENS * dim / 32 * 14; }
+    MOE_INLINE float level(u32 code) { return centred(u32(LEVELS >> 8 * code) & 255, 128); }
+
+    MOE_INLINE void load(const u8* tile, int dim, int token, int d, float* out) {
+        u32 run = (token * dim + d) / 8, runs = PAGE_TOKENS * dim / 8;
+        u32 codes = ((const u16*)tile)[run] | tile[2 * runs + run] << 16;
+        float scale = from_half(((const u16*)(tile + 3 * runs))[run / 4]);
+#ifdef __AVX2__
+        __m256 levels = {level(0), level(1), level(2), level(3),
+                         level(4), level(5), level(6), level(7)};
+        __m256i shifts = _mm256_setr_epi32(0, 3, 6, 9, 12, 15, 18, 21);
+        __m256i lanes = _mm256_srlv_epi32(_mm256_set1_epi32(codes), shifts);
+        _mm256_storeu_ps(out, _mm256_permutevar8x32_ps(levels, lanes) * scale);
+#else
+        for (int i = 0; i < 8; i++) out[i] = level(codes >> 3 * i & 7) * scale;
+#endif
+    }
+
+    MOE_INLINE void store(u8* tile, int dim, int token, int d, const float* values) {
+        float squares = 0, level_squares = 0;
+        for (int i = 0; i < 32; i++) squares = fmaf(values[i], values[i], squares);
+        const float rms = sqrtf(squares / 32);
+        const u32 first = (token * dim + d) / 8, runs = PAGE_TOKENS * dim / 8;
+        for (u32 run = 0; run < 4; run++) {
+            u32 codes = 0;
+            for (int j = 0; j < 8; j++) {
+                float x = values[8 * run + j], size = fabsf(x);
+                u32 step = (size > 0.5005f * rms) + (size > 1.05f * rms) + (size > 1.748f * rms);
+                u32 code = x < 0 ? 3 - step : 4 + step;
+                codes |= code << 3 * j;
+                level_squares = fmaf(level(code), level(code), level_squares);
+            }
+            ((u16*)tile)[first + run] = u16(codes), tile[2 * runs + first + run] = u8(codes >> 16);
+        }
+        ((u16*)(tile + 3 * runs))[first / 4] = to_half(sqrtf(squares / level_squares));
+    }
+};
+
 template <class Body>
 MOE_INLINE void with_kv_format(int id, Body body) {
     if (id == KvF32::ID) body(KvF32{});
     if (id == KvF16::ID) body(KvF16{});
     if (id == KvQ8::ID) body(KvQ8{});
+    if (id == KvQ4::ID) body(KvQ4{});
+    if (id == KvTq3::ID) body(KvTq3{});
 }
 
 }  // namespace moe

@@ -14,10 +14,10 @@ from moe_engine.memory.base import Memory
 from moe_engine.memory.host import view
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.base import Ops
+from moe_engine.ops.reference_kv import KvTile
 from moe_engine.ops.tensors import (
     CONV_TAPS,
     DELTA_DIM,
-    KV_FORMATS,
     PAGE_TOKENS,
     Attention,
     Convolution,
@@ -66,29 +66,6 @@ def _rotate(x: torch.Tensor, positions: torch.Tensor, layer: Attention) -> torch
     return out
 
 
-class _KvTile:
-    def __init__(self, address: int, kv: KvFormat, dim: int) -> None:
-        dtype = {KV_FORMATS["f32"]: np.float32, KV_FORMATS["f16"]: np.float16}.get(kv, np.int8)
-        self.values = view(address, dtype, PAGE_TOKENS, dim // 32, 32)
-        self.scales = None
-        if dtype is np.int8:
-            self.scales = view(address + self.values.nbytes, np.float16, PAGE_TOKENS, dim // 32, 1)
-
-    def store(self, token: int, vector: torch.Tensor) -> None:
-        blocks = vector.numpy().reshape(-1, 32)
-        if self.scales is not None:
-            largest = np.abs(blocks).max(-1, keepdims=True)
-            self.scales[token] = largest / 127
-            blocks = np.rint(blocks * (127 / np.maximum(largest, 1e-30)))
-        self.values[token] = blocks
-
-    def load(self, count: int) -> torch.Tensor:
-        values = self.values[:count].astype(np.float32)
-        return torch.from_numpy(
-            values if self.scales is None else values * self.scales[:count]
-        ).flatten(1)
-
-
 class ReferenceOps(Ops):
     """Reads experts straight from the file, so that it shares nothing with the expert cache."""
 
@@ -135,11 +112,9 @@ class ReferenceOps(Ops):
         queries, keys = _rotate(queries, positions, layer), _rotate(keys, positions, layer)
         new = torch.cat([keys, _floats(*v).view(-1, kv_heads, dim)], 1)
 
-        def kv_tile(table: int, position: int, index: int) -> _KvTile:
+        def kv_tile(table: int, position: int, index: int) -> KvTile:
             page = int(view(table + position // PAGE_TOKENS * 8, np.int64, 1)[0])
-            return _KvTile(
-                page + (layer.first_tile + index) * self.kv.tile_bytes(dim), self.kv, dim
-            )
+            return KvTile(page + (layer.first_tile + index) * self.kv.tile_bytes(dim), self.kv, dim)
 
         outs = []
         for r, (position, before, after, table, _, _) in enumerate(rows):

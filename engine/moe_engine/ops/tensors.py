@@ -48,14 +48,24 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class KvFormat:
+    """One of include/kv_formats.h."""
+
+    struct: str
     id: int
     bytes_per_32: int
+    rotated: bool = False
 
     def tile_bytes(self, dim: int) -> int:
         return PAGE_TOKENS * dim // 32 * self.bytes_per_32
 
 
-KV_FORMATS = {"f32": KvFormat(0, 128), "f16": KvFormat(1, 64), "q8_0": KvFormat(8, 34)}
+KV_FORMATS = {
+    "f32": KvFormat("KvF32", 0, 128),
+    "f16": KvFormat("KvF16", 1, 64),
+    "q8_0": KvFormat("KvQ8", 8, 34),
+    "q4_0": KvFormat("KvQ4", 4, 18, rotated=True),
+    "tq3": KvFormat("KvTq3", 3, 14, rotated=True),
+}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from moe_engine.ops.cuda.compiler import compile_kernels
 BUILDS = {
     75: (256, 8, "KvQ8"),
     86: (64, 2, "KvF16"),
-    89: (128, 16, "KvQ8"),
+    89: (128, 16, "KvQ4"),
     90: (256, 8, "KvF32"),
-    120: (256, 8, "KvQ8"),
+    120: (256, 8, "KvTq3"),
 }
 
 

@@ -71,6 +71,10 @@ class Gpu:
             return int(total - free)
         return max(now - self._used_before, 0)
 
+    def reported_bytes(self) -> int | None:
+        """As `used_bytes`, but None rather than a figure that other programs could move."""
+        return self._nvml_use()[0].get(self._pid)
+
     def allocate(self, nbytes: int) -> int:
         return int(_checked(cu.cuMemAlloc(nbytes)))
 

@@ -17,6 +17,9 @@ class DeviceMemory(Memory):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
+    def reported_bytes(self) -> int | None:
+        return self._gpu.reported_bytes()
+
     def rounded(self, nbytes: int) -> int:
         return round_up(nbytes, 2 * MIB)
 

@@ -123,8 +123,8 @@ class CudaOps(Ops):
                 queries,
                 fields,
             )
-            if layer.gated:
-                launch("gate_heads", (rows * heads,), dim, fields)
+            if layer.gated or self.kv.rotated:
+                launch("finish_heads", (rows * heads,), dim, fields)
         return out
 
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:

@@ -32,8 +32,6 @@ from moe_engine.planner import (
 )
 from moe_engine.protocol import EngineSettings
 
-KV_TYPES = {"f32": "KvF32", "f16": "KvF16", "q8_0": "KvQ8"}
-
 
 def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
     parts = [part for layer in model.experts.layers for part in layer.parts]
@@ -42,7 +40,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
         "MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(formats)),
         "HEAD_DIM": model.head_dim,
         "HEADS_PER_KV": model.heads // model.kv_heads,
-        "KV_FORMAT": KV_TYPES[kv_type],
+        "KV_FORMAT": KV_FORMATS[kv_type].struct,
     }
 
 
@@ -53,9 +51,7 @@ class GpuSetup:
         self._gpu, self._model, self._settings = gpu, model, settings
         widest = max(model.hidden, model.experts.layers[0].up.rows)
         if rounded_bytes(MAX_ROWS, widest) > SHARED_BYTES - 1024:
-            raise GpuUnusable(
-                f"its kernels take no experts of size {widest}; choose another model"
-            )
+            raise GpuUnusable(f"its kernels take no experts of size {widest}; choose another model")
         defines = kernel_defines(model, settings.kv_type)
         self._launch = Launcher(
             gpu, compiler.compile_kernels(gpu.capability, defines, settings.cache_dir)

@@ -15,8 +15,19 @@ MOE_INLINE u8* kv_tile(const Attention& a, const Row& row, int position, int ind
     return tile;
 }
 
-// `head` is row * heads + the head's number.
+// `rotate` of kv_formats.h where the format has it, by a warp with a value in each lane.
+MOE_INLINE float spread(float value) {
+    if (!is_rotated(Kv::ID)) return value;
+    for (int bit = 1; bit < 32; bit *= 2) {
+        const float other = __shfl_xor_sync(WARP, value, bit);
+        value = threadIdx.x & bit ? other - value : value + other;
+    }
+    return value * ROTATION_SCALE;
+}
+
+// By whole warps. `head` is row * heads + the head's number.
 MOE_INLINE void write_output(const Attention& a, i64 head, int d, float value) {
+    value = spread(value);
     a.out[head * HEAD_DIM + d] =
         a.gated ? value * sigmoid(a.q[(2 * head + 1) * HEAD_DIM + d]) : value;
 }

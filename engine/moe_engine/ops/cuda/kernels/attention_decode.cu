@@ -31,6 +31,7 @@ extern "C" __global__ void prepare_attention(float* queries, Attention a) {
         }
         __syncthreads();
     }
+    value = spread(value);
     if (is_query) {
         queries[(r * a.heads + blockIdx.y) * HEAD_DIM + d] = value * float(a.scale);
         return;

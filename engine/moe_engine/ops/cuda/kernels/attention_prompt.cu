@@ -103,6 +103,6 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES)
 
 // Grid: (rows * heads), with a thread for each dimension. Apart from `attend_prompt`, which has no
 // registers to spare.
-extern "C" __global__ void gate_heads(Attention a) {
+extern "C" __global__ void finish_heads(Attention a) {
     write_output(a, blockIdx.x, threadIdx.x, a.out[i64(blockIdx.x) * HEAD_DIM + threadIdx.x]);
 }
