@@ -115,7 +115,11 @@ class _Loader:
         return Engine(runner, gpu.name, self.settings, plan, self._notes(plan), ram, setup.vram)
 
     def _notes(self, plan: Plan) -> tuple[str, ...]:
-        return (*plan.notes, *approximations(self.model))
+        notes = [*plan.notes, *approximations(self.model)]
+        if self.kv.bytes_per_32 < 32:
+            name = self.settings.kv_type
+            notes.append(f"approximate: the KV cache is {name}, below 8 bits (model.kv_type)")
+        return tuple(notes)
 
     def _ram_budget(self) -> Budget:
         return Budget(
