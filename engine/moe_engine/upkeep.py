@@ -23,7 +23,7 @@ class Upkeep:
         now, vram = time.monotonic(), self._engine.vram
         if vram and busy and now >= self._vram_due:
             self._vram_due = now + VRAM_SECONDS
-            vram_audit.settle(vram, vram_audit.measured_bytes())
+            vram_audit.settle(vram, vram.memory.reported_bytes())
         if now < self._ram_due:
             return False
         self._ram_due = now + RAM_SECONDS

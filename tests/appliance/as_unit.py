@@ -39,7 +39,11 @@ def drop_capabilities():
             return
 
 
-if __name__ == "__main__":
+def restrict_as_unit():
     drop_capabilities()
     restrict(refusals())
+
+
+if __name__ == "__main__":
+    restrict_as_unit()
     os.execv(sys.argv[1], sys.argv[1:])

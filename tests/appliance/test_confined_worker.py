@@ -52,10 +52,7 @@ def explain(model, folder, device):
         print(f"=== it {outcome}", file=sys.stderr, flush=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_it_serves_and_keeps_its_caches(tiny_model, tmp_path, device):
-    if device == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
+def test_it_serves_and_keeps_its_caches(tiny_model, tmp_path, device, share_kernels):
     blob = tmp_path / "hub/blobs/0123"
     model = tmp_path / "hub/snapshots/main/model.gguf"  # as in the Hugging Face cache
     for path in (blob, model):
@@ -63,7 +60,8 @@ def test_it_serves_and_keeps_its_caches(tiny_model, tmp_path, device):
     blob.hardlink_to(tiny_model())
     model.symlink_to("../../blobs/0123")
     try:
-        ready, reply, stats = serve(model, tmp_path, device, AS_UNIT)
+        with share_kernels(tmp_path / "cache"):
+            ready, reply, stats = serve(model, tmp_path, device, AS_UNIT)
     except Exception:
         explain(model, tmp_path, device)
         raise

@@ -31,6 +31,10 @@ class Block:
 class Memory(ABC):
     """Operations take effect in order, and in order with the device's ops."""
 
+    def reported_bytes(self) -> int | None:
+        """What a driver says that this process holds of it, where one says."""
+        return None
+
     @abstractmethod
     def rounded(self, nbytes: int) -> int:
         """What an allocation of this size really takes."""

@@ -2,29 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
 
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB, mebibytes, round_up
 
 log = logging.getLogger(__name__)
-
-
-def measured_bytes() -> int | None:
-    """None where NVML hides it, as in most containers and in WSL."""
-    import pynvml
-
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            users = [p for card in cards for p in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
-            return sum(p.usedGpuMemory or 0 for p in users if p.pid == os.getpid()) or None
-        finally:
-            pynvml.nvmlShutdown()
-    return None
 
 
 def settle(vram: Arena, measured: int | None) -> None:
