@@ -93,7 +93,7 @@ def read_gguf(path: Path) -> GgufFile:
             kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
             raise UserError(f"{path} is {kind}; give the path of a .gguf file")
         with path.open("rb", buffering=0) as stream:
-            return _parse(_Header(path, stream))
+            return _parse(Header(path, stream))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist; give the path of a .gguf file") from None
     except OSError as error:
@@ -105,7 +105,7 @@ def _damaged(path: Path, why: str) -> UserError:
     return UserError(f"{path} is damaged: {why}; {_AGAIN}")
 
 
-class _Header:
+class Header:
     """A cursor that never reads or allocates more than the file really holds."""
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
@@ -154,9 +154,9 @@ class _Header:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def _parse(header: _Header) -> GgufFile:
+def _parse(header: Header) -> GgufFile:
     path = header.path
-    _check_signature(header)
+    check_signature(header)
     tensor_count = header.count("tensors", MAX_ENTRIES)
     key_count = header.count("keys", MAX_ENTRIES)
     file = GgufFile(path, {header.string(): header.value() for _ in range(key_count)}, {})
@@ -186,7 +186,7 @@ def _parse(header: _Header) -> GgufFile:
     return file
 
 
-def _check_signature(header: _Header) -> None:
+def check_signature(header: Header) -> None:
     path = header.path
     if header.data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull` beside it")
