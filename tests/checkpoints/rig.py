@@ -97,6 +97,11 @@ class Rig:
         assert reply.end.reason == "length", reply.end
         return reply
 
+    def first_logits(self, prompt, **fields):
+        reply = self.submit(prompt, 1, **fields)
+        self.run_until(lambda: reply.end)
+        return reply, self.runner.logits(0)
+
     def drop(self, session):
         self.scheduler.handle(protocol.Drop(id=0, session=session))
         self.scheduler.work()

@@ -13,19 +13,13 @@ from tests.engine.driver import relative_error
 def uninterrupted(runner, prompt, reply, added):
     """The last logits of one sequence that is read as two turns are, and never leaves memory."""
     sequence = runner.sequences.create()
-    runner.read(Feed(sequence, prompt[:-1]))
+    runner.read(Feed(sequence, prompt[:-1]), whole=len(prompt))
     for token in (prompt[-1], *reply[:-1]):
         runner.step([Feed(sequence, [token])], [Draw()])
-    runner.read(Feed(sequence, [reply[-1], *added[:-1]]))
+    runner.read(Feed(sequence, [reply[-1], *added[:-1]]), whole=len(added) + 1)
     runner.step([Feed(sequence, added[-1:])], [Draw()])
     runner.sequences.destroy(sequence)
     return runner.logits(0)
-
-
-def first_logits(r, prompt, **fields):
-    reply = r.submit(prompt, 1, **fields)
-    r.run_until(lambda: reply.end)
-    return reply, r.runner.logits(0)
 
 
 def test_logits_after_a_restore_are_exact_from_every_tier(model, tuned_backend, tmp_path):
@@ -37,17 +31,17 @@ def test_logits_after_a_restore_are_exact_from_every_tier(model, tuned_backend, 
             if tier == "ram":
                 r.cache.residents.leave_vram(0)
             assert r.holdings()["a"].tier == tier
-            reply, logits = first_logits(r, follow_up + added, session="b")
+            reply, logits = r.first_logits(follow_up + added, session="b")
             assert reply.cached == len(follow_up) - 1
             np.testing.assert_array_equal(logits, expected)
             r.drop("b")
             r.audit()
-        cold, logits = first_logits(r, follow_up + added, scope="another key", side=True)
+        cold, logits = r.first_logits(follow_up + added, scope="another key", side=True)
         assert cold.cached == 0
         assert relative_error(logits, expected) < (1e-6 if tuned_backend == "cpu" else 0.05)
     with rig(model, tmp_path, tuned_backend) as r:
         assert r.holdings()["a"].tier == "disk"
-        reply, logits = first_logits(r, follow_up + added)
+        reply, logits = r.first_logits(follow_up + added)
         assert reply.cached == len(follow_up) - 1
         np.testing.assert_array_equal(logits, expected)
         r.audit(tmp_path)
@@ -57,8 +51,8 @@ def test_a_snapshot_inside_a_pass_is_exact(hybrid, tuned_backend):
     system, other = words(20, 1), words(30, 2)
     with rig(hybrid, backend=tuned_backend) as r:
         r.ask(system + words(8, 3), 1, snapshots=[20])
-        resumed, logits = first_logits(r, system + other)
-        cold, expected = first_logits(r, system + other, scope="cold")
+        resumed, logits = r.first_logits(system + other)
+        cold, expected = r.first_logits(system + other, scope="cold")
         assert (resumed.cached, cold.cached) == (20, 0)
         np.testing.assert_array_equal(logits, expected)
 
@@ -166,3 +160,20 @@ def test_dropping_erases_a_session_and_only_that(hybrid, tmp_path):
         assert r.ask([*b.history, 5], session="b").cached == len(b.history) - 1
         r.drop("b")
     assert files_in(tmp_path) == []
+
+
+def test_dropping_also_erases_what_a_session_left_under_other_settings(hybrid, tmp_path):
+    system = words(128, 0)
+    with rig(hybrid, tmp_path, kv_type="f16") as r:
+        _, b = (r.ask(system + words(99, s), session=s, snapshots=[128]) for s in "ab")
+    with rig(hybrid, tmp_path) as r:
+        r.drop("a")
+        assert len(files_in(tmp_path)) == 1 + 4 + 1
+        r.audit(tmp_path)
+    with rig(hybrid, tmp_path, kv_type="f16") as r:
+        assert list(r.holdings()) == ["b"]
+        assert r.ask([*b.history, 5], session="b").cached == len(b.history) - 1
+    with rig(hybrid, tmp_path) as r:
+        r.drop(None)
+        assert files_in(tmp_path) == []
+        r.audit(tmp_path)

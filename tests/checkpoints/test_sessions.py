@@ -250,6 +250,19 @@ def test_a_crash_and_a_restart_lose_nothing_that_was_saved(talker, tmp_path):
         assert not damaged.exists()
 
 
+def test_idle_unloading_loses_nothing_and_a_drop_still_erases(talker, tmp_path):
+    def fall_asleep():
+        eventually(lambda: daemon.control.ask("GET", "/status")["state"] == "asleep")
+
+    with Daemon(tmp_path, talker, "engine.idle_timeout=1s") as daemon:
+        first = daemon.chat(opening(), REPLY, tools=TOOLS)
+        fall_asleep()
+        assert daemon.chat(opening() + returned(), tools=TOOLS).follows(first)
+        fall_asleep()
+        assert daemon.ctl("sessions", "drop", daemon.sessions()[0]["id"]).returncode == 0
+        assert stored(tmp_path / ".cache") == []
+
+
 def test_old_sessions_make_way_and_one_off_requests_go_first():
     sessions = Sessions(None, context=100)
 

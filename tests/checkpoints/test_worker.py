@@ -88,16 +88,26 @@ def test_a_bad_request_fails_alone(worker, fields, complaint):
 
 def test_a_failed_disk_read_fails_the_request_and_spoils_no_checkpoint(tiny_model, tmp_path):
     model, prompt = tmp_path / "model.gguf", words(100, 4)
-    shutil.copy(tiny_model("no_mtp"), model)
-    with Worker(model, experts_ram=0) as worker:
+    shutil.copy2(tiny_model("no_mtp"), model)
+    with Worker(model, tmp_path / "checkpoints", experts_ram=0) as worker:
         first = worker.ask(prompt)
         os.truncate(model, 4096)
         failed = worker.ask(first.history + prompt, snapshots=[150])
         assert failed.end.reason == "error"
         assert "could not be read" in failed.end.detail
-        shutil.copy(tiny_model("no_mtp"), model)
+        assert worker.wait_for(protocol.Fatal).message == failed.end.detail
+    shutil.copy2(tiny_model("no_mtp"), model)
+    with Worker(model, tmp_path / "checkpoints") as worker:
         again, cold = (worker.ask(first.history + prompt, scope=scope) for scope in ("", "cold"))
         assert (again.cached, again.logprobs) == (102, cold.logprobs)
+
+
+def test_checkpoints_depend_on_the_number_of_experts_used(hybrid, tmp_path):
+    prompt, cached = words(70, 7), []
+    for experts_used in (None, 1, 2):  # the last is the model's own
+        with Worker(hybrid, tmp_path, experts_used=experts_used) as worker:
+            cached.append(worker.ask(prompt := [*prompt, 5], 0).cached)
+    assert cached == [0, 0, 71]
 
 
 def test_a_missing_model_is_fatal_in_one_line(tmp_path):

@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -32,7 +33,15 @@ class Fork:
         os.waitpid(self.pid, 0)
 
 
+def slow_write(*arguments, write=os.pwrite):
+    """Gives kills a fair chance of landing between a write and its rename."""
+    count = write(*arguments)
+    time.sleep(0.002)
+    return count
+
+
 def main(model, folder):
+    os.pwrite = slow_write
     policy.LEAST_PAUSE_SECONDS = saver.OVERDUE_SECONDS = saver.BUSY_GAP_SECONDS = 0
     policy.MOST_UNSAVED_TOKENS = 0
     rng, seen = random.Random(0), Counter()

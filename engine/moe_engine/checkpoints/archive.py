@@ -159,9 +159,16 @@ class Archive:
         if not checkpoint.resident and checkpoint in self._tree:
             self._tree.remove(checkpoint)
 
-    def erase_neighbours(self) -> None:
-        while self._neighbours:
-            self._files.in_background(delete_unless_in_use, self._neighbours.popitem()[0])
+    def erase_in_neighbours(self, session: str | None) -> None:
+        """None erases all that they hold."""
+        with contextlib.suppress(OSError):
+            for path in self._folder.neighbours():
+                if session is None:
+                    delete_unless_in_use(path)
+                else:
+                    self._folder.erase_session_in(path, session)
+            sizes = self._folder.neighbours()
+            self._neighbours = {path: sizes[path] for path in self._neighbours if path in sizes}
 
     def close(self) -> None:
         if self.writing:

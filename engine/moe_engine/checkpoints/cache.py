@@ -120,9 +120,8 @@ class PromptCache:
                     self.archive.erase(checkpoint)
                 self.residents.let_go(checkpoint)
         if self.archive:
-            if session is None:
-                self.archive.erase_neighbours()
             self.archive.settle()
+            self.archive.erase_in_neighbours(session)
         self.changes += 1
 
     def _open_archive(self) -> None:

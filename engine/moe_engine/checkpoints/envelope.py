@@ -45,7 +45,7 @@ class Envelope:
         body = msgspec.msgpack.encode(content)
         return _HEADER.pack(self.magic, self.version, self.key, zlib.crc32(body)) + body
 
-    def read(self, path: Path, kind: type[T]) -> T:
+    def read(self, path: Path, kind: type[T], any_key: bool = False) -> T:
         try:
             status = path.lstat()
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_BYTES:
@@ -58,7 +58,7 @@ class Envelope:
         _, version, key, checksum = _HEADER.unpack_from(data)
         if version != self.version:
             raise Unusable(f"it has format version {version}, not {self.version}")
-        if key != self.key:
+        if key != self.key and not any_key:
             raise Unusable("it belongs to another model or other settings")
         if zlib.crc32(data[_HEADER.size :]) != checksum:
             raise Unusable("its checksum is wrong")

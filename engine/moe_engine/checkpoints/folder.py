@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -110,6 +111,24 @@ class Folder:
                     folders.append((path.stat().st_mtime, path, size))
         return {path: size for _, path, size in sorted(folders)}
 
+    def erase_session_in(self, neighbour: Path, session: str) -> None:
+        """A session outlasts a change of model or settings, and leaves files under each key."""
+        with _unless_in_use(neighbour) as free:
+            if not free:
+                return
+            unwanted, wanted = set[str](), set[str]()
+            for path in list(neighbour.glob("*" + SUFFIX)):
+                with contextlib.suppress(Unusable):
+                    manifest = self._envelope.read(path, Manifest, any_key=True)
+                    names = {entry.name for entry in (*manifest.pages, manifest.state) if entry}
+                    if session in manifest.sessions:
+                        _delete(path)
+                        unwanted |= names
+                    else:
+                        wanted |= names
+            for name in unwanted - wanted:
+                _delete(neighbour / (name + blob_files.SUFFIX))
+
     def _read(
         self, name: str, files: dict[str, os.stat_result], blobs: dict[str, Blob]
     ) -> tuple[Checkpoint, Tokens]:
@@ -142,9 +161,20 @@ class Folder:
 
 
 def delete_unless_in_use(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        if (lock := _locked(folder)) is not None:
+    with _unless_in_use(folder) as free:
+        if free:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _unless_in_use(folder: Path) -> Iterator[bool]:
+    lock = None
+    with contextlib.suppress(OSError):
+        lock = _locked(folder)
+    try:
+        yield lock is not None
+    finally:
+        if lock is not None:
             os.close(lock)
 
 

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import hashlib
 import os
-from pathlib import Path
 
-from moe_engine import _native
-from moe_engine.gguf_file import GgufFile
+from moe_engine.models.base import Model
+
+# What the bytes of KV pages and recurrent states mean. Kernels may change their rounding freely.
+# Another layout, or another recipe for the key, would strand the files that users have: convert
+# those when they are read. tests/checkpoints/test_releases.py opens the files of each version.
+LAYOUT_VERSION = 1
 
 SAMPLED_TENSORS = 32
 SAMPLE_BYTES = 1024
-_ARITHMETIC = ("include/*.h", "ops/cuda/kernels/*", "models/*.py")
+HEADER_PIECE_BYTES = 1 << 20
 
 
-def numbers_key(file: GgufFile, *settings: str) -> bytes:
+def numbers_key(model: Model, kv_type: str, device: str) -> bytes:
     """Hashing 22 GB would take a minute, so the model is known by its size, its time of change,
-    its header and samples of its weights. The engine is known by its kernels."""
-    digest = hashlib.sha256()
-    tensors = list(file.tensors.values())
-    keys = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.")}
-    with file.path.open("rb", buffering=0) as stream:
-        status = os.fstat(stream.fileno())
-        digest.update(ascii((settings, status.st_size, status.st_mtime_ns, keys)).encode())
-        digest.update(ascii([(t.name, t.shape, t.format.name, t.offset) for t in tensors]).encode())
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        for tensor in tensors[:: -(-len(tensors) // SAMPLED_TENSORS)]:
-            digest.update(os.pread(stream.fileno(), SAMPLE_BYTES, tensor.offset))
-    package = Path(__file__).parents[1]
-    sources = sorted(path for pattern in _ARITHMETIC for path in package.glob(pattern))
-    for path in (*sources, Path(_native.__file__)):
-        digest.update(path.read_bytes())
+    its header and samples of its weights."""
+    offsets = sorted(tensor.offset for tensor in model.file.tensors.values())
+    with model.file.path.open("rb", buffering=0) as stream:
+        fd, header_bytes = stream.fileno(), offsets[0]
+        status = os.fstat(fd)
+        settings = f"{LAYOUT_VERSION} {kv_type} {model.experts.used} {device}"
+        digest = hashlib.sha256(f"{settings} {status.st_size} {status.st_mtime_ns}\n".encode())
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        for start in range(0, header_bytes, HEADER_PIECE_BYTES):
+            digest.update(os.pread(fd, min(HEADER_PIECE_BYTES, header_bytes - start), start))
+        for offset in offsets[:: -(-len(offsets) // SAMPLED_TENSORS)]:
+            digest.update(os.pread(fd, SAMPLE_BYTES, offset))
     return digest.digest()

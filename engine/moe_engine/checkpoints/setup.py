@@ -44,7 +44,7 @@ def _open_archive(engine: Engine, settings: EngineSettings, tree: PrefixTree) ->
         return None
     sequences = engine.runner.sequences
     page_bytes, state_bytes = sequences.pages.page_bytes, sequences.state_bytes
-    key = numbers_key(engine.runner.model.file, settings.kv_type, engine.device)
+    key = numbers_key(engine.runner.model, settings.kv_type, engine.device)
     folder = Folder(Path(settings.checkpoint_dir), key, page_bytes, state_bytes)
     files = BlobFiles(folder.path, engine.ram, engine.runner.arena.memory)
     archive = Archive(tree, folder, files, settings.prompts_disk)

@@ -27,7 +27,7 @@ def build_model(file: GgufFile, experts_used: int | None = None) -> Model:
         own = read_size(file, "expert_used_count")
         if experts_used > own:
             raise UserError(f"model.experts_used is {experts_used}; use 1 to the model's {own}")
-        key = f"{file.architecture}.expert_used_count"  # so that checkpoints depend on it too
+        key = f"{file.architecture}.expert_used_count"
         file.metadata.update({key: experts_used, OWN_EXPERTS_USED: own})
     return ARCHITECTURES[file.architecture](file)
 

@@ -86,7 +86,7 @@ def details(session: Json) -> dict[str, str]:
         "Requests": f"{session['requests']}, of which {session['side_requests']} side requests",
         "Last request": _usage(session["last"]),
         "In all": _usage(session["total"]),
-        "Held": "nothing",
+        "Held": "nothing, or the engine is not loaded",
         "Last miss": "none",
     }
     if held:
@@ -97,9 +97,7 @@ def details(session: Json) -> dict[str, str]:
             f"{format_size(held['disk_bytes'])} on disk"
         )
     if miss:
-        facts["Last miss"] = (
-            f"{miss['reason']} ({miss['tokens']:,} tokens, {_age(miss['at'])} ago)"
-        )
+        facts["Last miss"] = f"{miss['reason']} ({miss['tokens']:,} tokens, {_age(miss['at'])} ago)"
     return {name: value for name, value in facts.items() if value}
 
 
