@@ -25,48 +25,41 @@ from moe_engine.gguf_file import read_gguf
 from moe_gateway.bench.client import Completion, Prompt
 from moe_gateway.bench.prompts import CountingPrompts
 from moe_gateway.bench.traffic import traffic
-from moe_gateway.control.client import Control
+from moe_gateway.bench.workload import wait_until_warm
 
 AGENTS = 4
 AGENT_PROMPT = 256
-FILLER_PROMPT = 4096
+FILLER_PROMPT = 16  # its recurrent state is what takes the room
+MOST_FILLERS = 100
+RAM_BUDGET = "cache.prompts_ram"
 GREEDY = {"temperature": 0}
 TARGETS = {"from_ram": 0.3, "from_disk": 2.0}  # seconds
 TARGET_GAIN = 1.5
 
 
 class Measurements:
-    def __init__(self, session: Session, home: Path, vocabulary: int) -> None:
-        self.session, self.options, self.home = session, session.options, home
-        self.record = session.record(self.options.profile, "agents")
-        self.settings = PROFILES[self.options.profile].settings() | dict(self.options.set)
+    def __init__(self, session: Session, daemon: Daemon, record: Record, vocabulary: int) -> None:
+        self._session, self._options, self._record = session, session.options, record
+        self._daemon, self._client, self._control = daemon, daemon.client, daemon.control
         self._vocabulary, self._laps = vocabulary, itertools.count(1)
-        self._control = Control(folder=home / "moe-gateway")
         self._resumed: Prompt = []
         self._id = ""  # of the long conversation's session
 
-    def all(self) -> None:
-        """The first daemon is killed, so the second finds only what was saved in passing."""
-        for steps in ((self.read, self.agents, self.from_ram), (self.from_disk,)):
-            self.record.setdefault("launches", []).append(started := {})
+    def take(self) -> None:
+        for step in (self.read, self.from_ram, self.from_disk, self.agents):
             with (
-                self.session.step("launch", self.record),
-                launch(self.session, self.settings, started, self.home) as daemon,
+                self._session.step(step.__name__, self._record),
+                self._daemon.program.deadline(self._session.seconds_for_step()),
             ):
-                for step in steps:
-                    with (
-                        self.session.step(step.__name__, self.record),
-                        daemon.program.deadline(self.session.seconds_for_step()),
-                    ):
-                        self.record[step.__name__] = step(daemon)
+                self._record[step.__name__] = step()
 
-    def read(self, daemon: Daemon) -> Record:
+    def read(self) -> Record:
         prompts = self._prompts(0)
-        prompt = prompts.fresh(self.options.tokens)
-        reply = daemon.client.complete(prompt, 8, GREEDY)
+        prompt = prompts.fresh(self._options.tokens)
+        reply = self._client.complete(prompt, 8, GREEDY)
         self._resumed, start = prompts.continued(prompt, reply), time.monotonic()
-        self._id = self._control.ask("GET", "/sessions")["sessions"][0]["id"]
-        while self._held()["saved_tokens"] < len(prompt) - 1:
+        self._id = self._session_ids()[0]
+        while self._held()["saved_tokens"] < len(prompt):
             time.sleep(0.1)
         return {
             "tokens": reply.prompt_tokens,
@@ -75,38 +68,55 @@ class Measurements:
             "disk_bytes": self._held()["disk_bytes"],
         }
 
-    def agents(self, daemon: Daemon) -> Record:
-        """The same four parts of the trace, one after another and then together."""
-        alone = [self._decode(daemon, [agent]) for agent in range(AGENTS)]
-        together = self._decode(daemon, list(range(AGENTS)))
-        one = len(alone) / sum(1 / run["tok_s"] for run in alone)
-        return {"one_tok_s": one, "gain": together["tok_s"] / one, "alone": alone, "four": together}
+    def from_ram(self) -> Record:
+        self._leave_vram()
+        return self._resume("ram")
 
-    def from_ram(self, daemon: Daemon) -> Record:
-        while self._held()["vram_bytes"]:  # other conversations push it out
-            daemon.client.complete(self._prompts(0).fresh(FILLER_PROMPT), 1, GREEDY)
-        return self._resume(daemon, "ram")
-
-    def from_disk(self, daemon: Daemon) -> Record:
-        figures = self._resume(daemon, "disk")
-        other = self.record.get("from_ram", figures)
-        if figures["cached"] == other["cached"] and figures["token_ids"] != other["token_ids"]:
+    def from_disk(self) -> Record:
+        """Checkpoints are read past the page cache, so this needs no restart."""
+        self._leave_vram()
+        budget = dict(self._options.set).get(RAM_BUDGET, "auto")
+        for value in (0, budget):
+            self._daemon.change({RAM_BUDGET: value})
+        figures = self._resume("disk")
+        if figures["token_ids"] != self._record.get("from_ram", figures)["token_ids"]:
             raise UserError("the replies from RAM and from disk differ")
         return figures
 
-    def _resume(self, daemon: Daemon, tier: str) -> Record:
-        """From sending the request to receiving its first token, with a few new tokens to read."""
-        if (held := self._held())["tier"] != tier:
-            raise UserError(f"the conversation is in {held['tier']}, not in {tier}")
-        reply = daemon.client.complete(self._resumed, 8, GREEDY)
-        if reply.cached_tokens < self.options.tokens - 1:
+    def agents(self) -> Record:
+        """The same four parts of the trace, one after another and then together."""
+        self._control.ask("POST", "/sessions/drop?all", seconds=60)
+        wait_until_warm(self._client)
+        alone = [self._decode([agent]) for agent in range(AGENTS)]
+        together = self._decode(list(range(AGENTS)))
+        one = len(alone) / sum(1 / run["tok_s"] for run in alone)
+        return {"one_tok_s": one, "gain": together["tok_s"] / one, "alone": alone, "four": together}
+
+    def _leave_vram(self) -> None:
+        """Other conversations push it out, and are then dropped."""
+        fillers = CountingPrompts(first=1, shift=1)
+        for _ in range(MOST_FILLERS):
+            if not self._held()["vram_bytes"]:
+                break
+            self._client.complete(fillers.fresh(FILLER_PROMPT), 1, GREEDY)
+        for id in set(self._session_ids()) - {self._id}:
+            self._control.ask("POST", f"/sessions/drop?id={id}", seconds=60)
+
+    def _resume(self, tier: str) -> Record:
+        """From sending the request to receiving its first token, with one new token to read."""
+        wait_until_warm(self._client)
+        held = self._held()
+        if held["tier"] != tier or (tier == "disk" and held["ram_bytes"]):
+            raise UserError(f"the conversation is not wholly in {tier}: {held}")
+        reply = self._client.complete(self._resumed, 8, GREEDY)
+        if reply.cached_tokens != len(self._resumed) - 1:
             raise UserError(f"only {reply.cached_tokens} of {reply.prompt_tokens} were cached")
         figures = {"seconds": reply.first_token_seconds, "cached": reply.cached_tokens}
         return {**figures, "held": held, "token_ids": reply.token_ids}
 
-    def _decode(self, daemon: Daemon, agents: list[int]) -> Record:
+    def _decode(self, agents: list[int]) -> Record:
         """The clock runs from the first request to the last token, after an untimed third."""
-        client, tokens = daemon.client, self.options.decode
+        client, tokens = self._client, self._options.decode
         sources = [self._prompts(agent * REPEAT_SHIFT) for agent in agents]
         prompts = [source.fresh(AGENT_PROMPT) for source in sources]
 
@@ -127,8 +137,14 @@ class Measurements:
         first = next(self._laps) * TRACE_STEPS + shift
         return CountingPrompts(first, vocabulary=self._vocabulary)
 
+    def _session_ids(self) -> list[str]:
+        """The most recent first."""
+        return [session["id"] for session in self._control.ask("GET", "/sessions")["sessions"]]
+
     def _held(self) -> Record:
         held: Record = self._control.ask("GET", f"/sessions?id={self._id}")["sessions"][0]["held"]
+        if not held:
+            raise UserError("the engine holds nothing of the conversation")
         return held
 
 
@@ -146,7 +162,7 @@ def parse_options() -> argparse.Namespace:
     add("--decode", type=int, default=384, help="timed tokens of each agent")
     add("--folder", type=Path, help="on the disk to hold checkpoints; default: the temporary one")
     add("--set", type=assignment, action="append", default=[], metavar="KEY=VALUE")
-    add("--step-seconds", type=float, default=60, help="limit for each launch and each step")
+    add("--step-seconds", type=float, default=60, help="limit for the launch and each step")
     add("--total-seconds", type=float, default=180, help="limit for everything")
     return parser.parse_args()
 
@@ -163,7 +179,7 @@ def summary(record: Record) -> list[str]:
             f"{AGENTS} agents: {four:.1f} tok/s against {one:.1f}"
             f" for one, {agents['gain']:.2f}x (target: {TARGET_GAIN}x)"
         )
-    return lines + record.get("errors", [])
+    return [*lines, *record.get("errors", ())]
 
 
 def main() -> None:
@@ -175,11 +191,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # still ends what it started
     session = Session(options)
     session.results |= {"machine": machine(), "model": file.metadata.get("general.name")}
-    with tempfile.TemporaryDirectory(dir=options.folder) as home:
-        vocabulary = file.tensors["token_embd.weight"].shape[0]
-        measurements = Measurements(session, Path(home).absolute(), vocabulary)
-        measurements.all()
-    print(*summary(measurements.record), f"\nWritten to {options.out}", sep="\n")
+    record = session.record(options.profile, "agents")
+    settings = PROFILES[options.profile].settings() | dict(options.set)
+    with (
+        session.step("launch", record),
+        tempfile.TemporaryDirectory(dir=options.folder) as home,
+        launch(session, settings, record.setdefault("launch", {}), Path(home).absolute()) as daemon,
+    ):
+        Measurements(session, daemon, record, file.tensors["token_embd.weight"].shape[0]).take()
+    print(*summary(record), f"\nWritten to {options.out}", sep="\n")
     sys.exit(session.failed)
 
 
