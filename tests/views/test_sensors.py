@@ -1,6 +1,5 @@
 import asyncio
 import os
-import shutil
 import subprocess
 import threading
 from types import SimpleNamespace
@@ -108,24 +107,37 @@ def test_a_stuck_driver_does_not_hold_up_the_snapshot(monkeypatch):
         released.set()
 
 
+def nvidia_smi(*fields):
+    """None stands for a figure that the card does not give."""
+    query = ["nvidia-smi", "--id=0", f"--query-gpu={','.join(fields)}"]
+    said = subprocess.check_output([*query, "--format=csv,noheader,nounits"], text=True)
+    return [None if "[" in text or text == "N/A" else text for text in said.strip().split(", ")]
+
+
 def test_a_real_card_reads_as_nvidia_smi_says():
-    fields = "name,temperature.gpu,power.draw,enforced.power.limit,clocks.max.sm,clocks.max.mem"
-    query = ["nvidia-smi", "--id=0", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
-    if (
-        not shutil.which(query[0])
-        or (said := subprocess.run(query, capture_output=True)).returncode
-    ):
+    try:
+        (name,) = nvidia_smi("name")
+    except (OSError, subprocess.CalledProcessError):
         pytest.skip("needs an NVIDIA card")
-    name, *figures = said.stdout.decode().strip().split(", ")
-    celsius, watts, limit, core, memory = (None if "N/A" in f else float(f) for f in figures)
-    reader = GpuReader()
-    reading = reader.read(name, os.getpid())
-    reader.close()
-    print(said.stdout.decode(), reading)
-    assert reading["celsius"] == pytest.approx(celsius, abs=5)
-    assert reading["watts"] == pytest.approx(watts, rel=0.5)
-    assert reading["watts_limit"] == pytest.approx(limit, abs=1)
-    assert 0 < reading["core_mhz"] <= core and 0 < reading["memory_mhz"] <= memory
-    assert 0 <= reading["busy_share"] <= 1 and reading["throttles"] is not None
-    assert reader.read(name, os.getpid())["celsius"] == pytest.approx(celsius, abs=5)  # reopened
-    reader.close()
+    fields = {  # with the leeway of each
+        "celsius": ("temperature.gpu", 3),
+        "watts": ("power.draw", 20),
+        "watts_limit": ("enforced.power.limit", 1),
+        "core_mhz": ("clocks.sm", 100),
+        "memory_mhz": ("clocks.mem", 100),
+        "busy_share": ("utilization.gpu", 10),
+    }
+    reader, asked = GpuReader(), [field for field, _ in fields.values()]
+    for _ in range(5):  # a card that has just stopped work changes between two readings
+        said, reading = nvidia_smi(*asked), reader.read(name, os.getpid())
+        reader.close()
+        print(name, dict(zip(asked, said, strict=True)), reading)
+        ours = [reading[key] for key in fields]
+        ours[-1] = ours[-1] and ours[-1] * 100
+        theirs = [
+            text and pytest.approx(float(text), abs=leeway)
+            for text, (_, leeway) in zip(said, fields.values(), strict=True)
+        ]
+        if ours == theirs:
+            break
+    assert ours == theirs and reading["celsius"] and reading["throttles"] is not None

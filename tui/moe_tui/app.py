@@ -59,9 +59,11 @@ _HELP = {
     "q": "Quit",
     "": "",
     "graphs": "Tokens a second, one column for each second",
+    "reading": "The bar has the prompt's cached tokens, then those read so far",
     "expert hits": "Where the experts were that recent tokens selected",
     "the rest": "The trunk, attention, sampling and the experts in VRAM",
     "reuse": "The share of prompt tokens that came from a checkpoint",
+    "approximate": "A setting trades exactness for speed or room; i names it",
     "n/a": "This machine gives no such reading, or there is none yet",
 }
 
@@ -132,9 +134,8 @@ class Top(App[None]):
         for panel in dashboard.query(Panel):
             panel.show(status)
         self._table.show(sessions)
-        self._table.border_title = Text(f"sessions: {len(sessions)}  ") + panels.prompt_cache(
-            status
-        )
+        count = Text(f"sessions: {len(sessions)}  ")
+        self._table.border_title = count + panels.prompt_cache(status)
         dashboard.set_focus(self._table)
         if isinstance(self.screen, FullMap) and self.screen.is_mounted:
             self.screen.show(status)

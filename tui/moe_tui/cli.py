@@ -7,6 +7,7 @@ import sys
 from moe_engine.errors import UserError
 from moe_gateway.control.client import Control
 from moe_gateway.status.report import report
+from moe_gateway.status.single import single_snapshot
 from moe_tui import sessions
 
 __all__ = ["main"]
@@ -29,7 +30,7 @@ def main() -> None:
 
 def _once(control: Control) -> None:
     try:
-        lines = report(control.ask("GET", "/status"))
+        lines = report(single_snapshot(control))
         listed = control.ask("GET", "/sessions")["sessions"]
     except UserError as error:
         sys.exit(f"moe-top: {error}")

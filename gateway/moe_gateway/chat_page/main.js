@@ -139,6 +139,7 @@ sendOnEnter($("draft"), send);
 $("stop").onclick = () => streaming?.abort.abort();
 $("new").onclick = () => open("");
 $("menu").onclick = () => document.body.classList.toggle("menu-open");
+$("scroller").onclick = $("draft").onfocus = () => document.body.classList.remove("menu-open");
 addEventListener("hashchange", () => open(location.hash.slice(1)));
 addEventListener("pagehide", () => streaming && keep(streaming.conversation));
 addEventListener("storage", () => {

@@ -36,6 +36,17 @@ class GpuReader:
             "throttles": _then(reasons, lambda set: [k for k, v in THROTTLES.items() if set & v]),
         }
 
+    def fittings(self) -> dict[str, Any]:
+        """The driver and the PCIe link of the card that was last read."""
+        if self._card is None:
+            return {}
+        return {
+            "driver": self._try("nvmlSystemGetDriverVersion"),
+            "generation": self._ask("MaxPcieLinkGeneration"),
+            "lanes": self._ask("CurrPcieLinkWidth"),
+            "most_lanes": self._ask("MaxPcieLinkWidth"),
+        }
+
     def close(self) -> None:
         if self._nvml:
             self._try("nvmlShutdown")

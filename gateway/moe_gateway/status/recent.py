@@ -7,7 +7,7 @@ from moe_engine.protocol import Stats
 
 WINDOW_SECONDS = 5
 WINDOW_STEPS = 32
-STALE_SECONDS = 30  # a rate since a sample older than this does not describe the present
+PAUSE_SECONDS = 10  # a rate since a sample older than this does not describe the present
 
 
 class Recent:
@@ -21,7 +21,7 @@ class Recent:
     def describe(self, stats: Stats, now: float) -> dict[str, Any]:
         self._sample(stats, now)
         (then, before), experts = self._latest[0], stats.experts
-        seconds = now - then if 0.5 < now - then < STALE_SECONDS else 0
+        seconds = now - then if now - then > 0.5 else 0
         old = before.experts
         return _decoding(self._decoding[0][1], stats) | {
             "disk": {
@@ -38,6 +38,8 @@ class Recent:
     def _sample(self, stats: Stats, now: float) -> None:
         if self._latest and now - self._latest[-1][0] < 0.9:
             return
+        if self._latest and now - self._latest[-1][0] > PAUSE_SECONDS:
+            self._latest.clear()
         self._latest.append((now, stats))
         samples = self._decoding
         if stats.decode_steps == samples[-1][1].decode_steps:
