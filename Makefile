@@ -1,5 +1,6 @@
 # make run                     serve; ARGS="--model FILE" passes flags on
 # make test                    run the tests; ARGS="-k name" passes flags on
+# make test-systemd            test the unit under a real user manager, in a QEMU guest
 # make lint                    ruff and mypy
 PYTHON ?= python3
 VENV ?= .venv
@@ -18,7 +19,7 @@ TEST_INSTALLED := $(INSTALLED)-test
 comma := ,
 fail = { echo "$(1)" >&2; exit 1; }
 
-.PHONY: run install test lint prerequisites
+.PHONY: run install test test-systemd lint prerequisites
 
 run: $(INSTALLED)
 	@exec $(BIN)/python -m moe_gateway $(ARGS)
@@ -27,6 +28,15 @@ install: $(INSTALLED)
 
 test: $(TEST_INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+# The guest shares this folder read-only, and is too slow to write a model or bytecode itself.
+test-systemd: $(TEST_INSTALLED)
+	@mkdir -p build
+	@$(BIN)/python -m benchmarks.standin --size tiny build/guest.gguf
+	@$(BIN)/python -m compileall -q engine gateway
+	GUEST_MEM=1536 GUEST_TIMEOUT=3600 tests/appliance/systemd-guest.sh . env DISPOSABLE_GUEST=1 \
+	    $(BIN)/python -m pytest -v -x -s --noconftest -p no:cacheprovider --timeout 900 \
+	    tests/appliance/guest_checks.py $(ARGS)
 
 lint: $(TEST_INSTALLED)
 	$(BIN)/python -m ruff check .

@@ -18,7 +18,9 @@ def _to_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
-def level_prefix(level: int) -> str:
+def level_prefix(level: int, in_terminal: str | None = None) -> str:
     if _to_journal():
         return f"<{_PRIORITIES.get(level, 3)}>"
+    if in_terminal is not None:
+        return in_terminal
     return "" if level <= logging.INFO else f"{logging.getLevelName(level).lower()}: "

@@ -1,17 +1,24 @@
 """What the gateway does by the clock: it reports to systemd, and unloads an idle engine."""
 
 import asyncio
+import logging
 import os
 import time
 
 from moe_gateway.service import Service
+from moe_gateway.systemd import manager
+from moe_gateway.systemd.mounts import hides_home
 from moe_gateway.systemd.notify import notify
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 
 
 async def take_care(service: Service) -> None:
     """Runs on the event loop, so the watchdog's pings stop if the loop ever does."""
+    if manager.unit_cgroup(os.getpid()) and not hides_home():
+        log.warning("the unit cannot hide your files from the gateway here; see moe-ctl doctor")
     supervisor = service.supervisor
     watchdog = os.environ.get("WATCHDOG_USEC", "")
     tick = min(TICK_SECONDS, int(watchdog) / 4e6) if watchdog.isdecimal() else TICK_SECONDS

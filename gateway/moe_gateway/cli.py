@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from moe_engine.errors import UserError
+from moe_engine.log_lines import level_prefix
 from moe_gateway.config.assignment import Assignment, parse_assignment
 from moe_gateway.config.foreign import translate_flags
 from moe_gateway.config.sources import Sources
@@ -78,6 +79,6 @@ def main(worker_command: Sequence[str] = ENGINE_COMMAND) -> None:
 
         launch(settings, sources, worker_command)
     except UserError as error:
-        sys.exit(f"moe-gateway: {printable(str(error))}")
+        sys.exit(level_prefix(logging.ERROR, "moe-gateway: ") + printable(str(error)))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -53,8 +53,7 @@ def _body(prompt, max_tokens):
 def moe_ctl(home, *arguments, **environment):
     """As a user with this home folder and no service manager."""
     command = [sys.executable, "-c", "from moe_gateway.ctl import main; main()"]
-    environment = clean_environment(home) | environment
-    environment.pop("DBUS_SESSION_BUS_ADDRESS", None)
+    environment = clean_environment(home) | {"PATH": str(home / "no-systemctl")} | environment
     command += map(str, arguments)
     done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr

@@ -48,6 +48,18 @@ def version() -> int | None:
     return None
 
 
+def cgroup() -> Path | None:
+    """The folder of the running user manager's own, if there is one."""
+    with contextlib.suppress(UserError):
+        return cgroups.ROOT / systemctl("show", "--property=ControlGroup", "--value").strip("/\n")
+    return None
+
+
+def has_failed() -> bool:
+    """Also while it waits for another try."""
+    return systemctl("show", "--property=Result", "--value", UNIT).strip() != "success"
+
+
 def accepts(directives: list[str]) -> bool:
     """Whether a service starts with them. Without user namespaces it does not."""
     options = [f"--property={directive}" for directive in directives]

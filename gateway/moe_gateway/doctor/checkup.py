@@ -1,0 +1,68 @@
+"""Runs every check. One that finds a fault does not stop the others."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moe_engine.errors import UserError
+from moe_engine.gguf_file import read_gguf
+from moe_gateway.config import folders
+from moe_gateway.config.settings import Settings
+from moe_gateway.config.sources import load_settings
+from moe_gateway.doctor import gpu, limits, power, sandbox, storage
+from moe_gateway.doctor.daemon import Daemon
+from moe_gateway.doctor.finding import Finding
+from moe_gateway.served_model import find_model
+from moe_gateway.status import wording
+
+
+def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
+    daemon = None
+    try:
+        daemon = Daemon.find(port)
+        yield _state(daemon)
+    except UserError as error:
+        yield Finding.of_error("gateway", "fail", error)
+    try:
+        settings = load_settings().shown()
+        path = folders.config_file()
+        yield Finding("config", "ok", str(path) if path.exists() else "none, so the defaults apply")
+    except UserError as error:
+        settings = Settings().shown()
+        yield Finding.of_error("config", "fail", error)
+    settings |= daemon.settings if daemon else {}
+
+    model = None
+    try:
+        name = model_name or (daemon.status["model"]["path"] if daemon else settings["model.path"])
+        model = read_gguf(find_model(name)).path if name else None
+        yield Finding("model", "ok", str(model or "none is set, so the starter is served"))
+    except UserError as error:
+        yield Finding.of_error("model", "fail", error)
+    yield from _machine(daemon, settings, model)
+
+
+def _machine(
+    daemon: Daemon | None, settings: dict[str, Any], model: Path | None
+) -> Iterator[Finding]:
+    found, cards = gpu.find_card(daemon), gpu.pci_cards()
+    card = found if isinstance(found, gpu.Card) else None
+    yield from gpu.check_driver(found, settings["engine.device"], bool(cards))
+    yield from gpu.check_link(found)
+    yield from storage.check_storage(model, folders.models_dir(), card.name if card else None)
+    yield from limits.check_limits(daemon)
+    yield from sandbox.check_unit(daemon)
+    yield from sandbox.check_engine(daemon, settings["engine.sandbox"])
+    throttles = card.throttles if card else ()
+    yield from power.check_power(throttles, cards, settings["engine.idle_timeout"])
+
+
+def _state(daemon: Daemon | None) -> Finding:
+    if daemon is None:
+        return Finding("gateway", "n/a", "none runs")
+    status = daemon.status
+    detail = wording.state(status) + (f", on {status['device']}" if status["device"] else "")
+    if not status["restarts"] and status["state"] != "restarting":
+        return Finding("gateway", "ok", "; ".join([detail, *status["notes"]]))
+    detail += f"; engine restarts: {status['restarts']}"
+    return Finding("gateway", "warn", detail, "its log says why: journalctl --user -u moe-gateway")

@@ -1,0 +1,21 @@
+"""The result of one check."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# "warn" costs speed or protection, "fail" stops the service, and "n/a" does not apply here.
+Verdict = Literal["ok", "warn", "fail", "n/a"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    detail: str
+    remedy: str = ""
+
+    @classmethod
+    def of_error(cls, check: str, verdict: Verdict, error: object) -> "Finding":
+        """Our errors are a cause, a semicolon and a remedy."""
+        cause, _, remedy = str(error).rpartition("; ")
+        return cls(check, verdict, cause, remedy) if cause else cls(check, verdict, remedy)

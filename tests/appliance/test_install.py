@@ -1,0 +1,121 @@
+"""What `moe-ctl install` writes. guest_checks.py runs the result under systemd."""
+
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from moe_engine import machine
+from moe_gateway.config.settings import Settings
+from moe_gateway.config.sources import load_settings
+from moe_gateway.systemd import dmem, exposure, installation, unit
+from tests.appliance.appliance import moe_ctl
+
+CONFIG = ".config/moe-gateway/config.toml"
+UNIT = ".config/systemd/user/moe-gateway.service"
+
+
+def write(path, content=b"text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def install(home, *arguments):
+    done = moe_ctl(home, "install", *arguments)
+    assert not done.returncode, done.stderr
+    return done.stdout
+
+
+def directive(home, name):
+    values = re.findall(rf"^{name}=-?(.*)", (home / UNIT).read_text(), re.MULTILINE)
+    return [shlex.split(value)[0].replace("%%", "%") for value in values]
+
+
+def test_a_first_installation_and_its_removal(tmp_path):
+    model = write(tmp_path / ".local/share/moe-gateway/models/kept.gguf")
+    assert "no systemd user manager answers" in install(tmp_path)
+    assert not re.search("@[A-Z_]+@", (tmp_path / UNIT).read_text())
+    assert directive(tmp_path, "ExecStart") == [sys.executable]
+    total = machine.total_and_available()[0]
+    assert int(*directive(tmp_path, "MemoryMax")) == pytest.approx(0.75 * total, rel=0.01)
+    assert str(model.parent) in directive(tmp_path, "BindPaths")  # for the starter model
+    assert (tmp_path / CONFIG).stat().st_mode & 0o777 == 0o600
+
+    install(tmp_path, "--uninstall")
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [model]
+    assert "nothing is removed" in install(tmp_path, "--uninstall")
+
+
+def test_the_commented_settings_are_the_defaults(tmp_path):
+    text = re.sub(r"(?m)^# (\w+ = )", r"\1", installation.FIRST_CONFIG.read_text())
+    assert tomllib.loads(text)["limits"]
+    assert load_settings(write(tmp_path / "config.toml", text.encode()), (), {}) == Settings()
+
+
+def test_an_edited_config_is_used_and_never_lost(tmp_path):
+    model = write(tmp_path / 'Modèles "100%"/big.gguf')
+    edited = '\ufeff# mine\r\n[limits]\r\nram = "3 GiB"\r\n'.encode()
+    write(tmp_path / CONFIG, edited)
+    install(tmp_path, "--model", '~/Modèles "100%"/big.gguf')
+    assert directive(tmp_path, "MemoryMax") == [str(3 << 30)]
+    assert str(model.parent) in directive(tmp_path, "BindReadOnlyPaths")
+    assert directive(tmp_path, "BindPaths")[1:] == [str(tmp_path / ".cache/moe-gateway")]
+    saved = (tmp_path / CONFIG).read_bytes()
+    assert b"# mine\r\n" in saved
+    assert load_settings(tmp_path / CONFIG, (), {}).model.path == str(model)
+
+    older = write(tmp_path / f"{CONFIG}.old")
+    assert f"{CONFIG}.old1" in install(tmp_path, "--uninstall")
+    assert (older.read_bytes(), older.with_suffix(".old1").read_bytes()) == (b"text", saved)
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "complaint"),
+    [
+        ({}, ["--model", "missing.gguf"], "there is no model"),
+        ({}, ["--models", "~"], "holds all of your files"),
+        ({"a\nb/m.gguf": b""}, ["--models", "a\nb"], "a unit cannot hold"),
+        ({CONFIG: b"[limits]\nrma = 1"}, [], "limits.ram"),
+        ({UNIT: b"[Unit]"}, [], "not from moe-ctl install"),
+        ({UNIT: b"[Unit]"}, ["--uninstall"], "not from moe-ctl install"),
+    ],
+)
+def test_a_refusal_changes_nothing(tmp_path, files, arguments, complaint):
+    for name, content in files.items():
+        write(tmp_path / name, content)
+    done = moe_ctl(tmp_path, "install", *arguments)
+    assert done.returncode and complaint in done.stderr and done.stderr.count("\n") == 1
+    found = {str(p.relative_to(tmp_path)): p for p in tmp_path.rglob("*") if p.is_file()}
+    assert {name: path.read_bytes() for name, path in found.items()} == files
+
+
+def test_every_hop_of_a_link_is_bound_but_never_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    blob, loose = write(tmp_path / "hub/blobs/0123"), write(tmp_path / "loose.gguf")
+    snapshot, link = tmp_path / "hub/snapshots/main/m.gguf", tmp_path / "models/m.gguf"
+    for path, target in ((snapshot, "../../blobs/0123"), (link, snapshot)):
+        path.parent.mkdir(parents=True)
+        path.symlink_to(target)
+    wanted = [*exposure.model_folder(link.parent), loose, Path("/usr/lib/elsewhere.gguf")]
+    assert set(exposure.to_bind(wanted)) == {blob.parent, snapshot.parent, link.parent, loose}
+
+
+def test_directives_that_the_system_lacks_are_left_out():
+    whole, bare = unit.render(Settings(), [], True, 257), unit.render(Settings(), [], False, 252)
+    for lacking in ("PrivateUsers=", "ProtectHome=", "BindPaths=", "RestartSteps="):
+        assert lacking in whole and lacking not in bare
+    assert "SystemCallFilter=" in bare and "MemoryMax=" in bare
+
+
+def test_dmem_max_is_set_for_nvidias_regions_only(tmp_path):
+    (tmp_path / "cards/0000:01:00.0").mkdir(parents=True)
+    assert not dmem.set_dmem_max(tmp_path, 1000, tmp_path / "cards")
+    limits = write(
+        tmp_path / "dmem.max", b"drm/0000:00:02.0/vram0 max\ndrm/0000:01:00.0/vram max\n"
+    )
+    assert dmem.set_dmem_max(tmp_path, 1000, tmp_path / "cards")
+    assert limits.read_text() == "drm/0000:01:00.0/vram 1000\n"
