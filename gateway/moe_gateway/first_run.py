@@ -12,10 +12,12 @@ from pathlib import Path
 
 from moe_engine.errors import UserError
 from moe_gateway.config import folders
+from moe_gateway.systemd.notify import notify
 
 
 def starter_model() -> Path:
     """Works in a child process, since the converter's libraries would stay in this one's memory."""
+    notify(STATUS="no model is set, so the starter model is being prepared")
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     child = context.Process(target=_prepare, args=(theirs, ours))

@@ -5,11 +5,12 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from moe_engine import protocol
-from moe_engine.sandbox import landlock
+from moe_engine.sandbox import cuda, landlock
 from moe_engine.sandbox.confinement import model_files
 from tests.checkpoints.worker import Worker
 
@@ -113,6 +114,15 @@ def test_shards_are_part_of_the_model():
     names = [path.name for path in model_files(Path("a/m-00001-of-00002.gguf"))]
     assert set(names) == {"m-00001-of-00002.gguf", "m-00002-of-00002.gguf"}
     assert model_files(Path("best-of-5.gguf")) == [Path("best-of-5.gguf")]
+
+
+@pytest.mark.parametrize(("uptime", "tries"), [(20, 3), (5000, 1)])
+def test_a_late_driver_is_waited_for_only_after_a_boot(monkeypatch, uptime, tries):
+    monkeypatch.setattr(cuda, "has_driver", lambda: True)
+    monkeypatch.setattr(cuda, "time", mock.Mock(monotonic=lambda: uptime))
+    monkeypatch.setattr(cuda, "starts_in_a_child", mock.Mock(side_effect=[False, False, True]))
+    cuda.await_driver()
+    assert cuda.starts_in_a_child.call_count == tries
 
 
 def worker_under(prelude):

@@ -5,13 +5,30 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import time
+
+BOOT_SECONDS, TRIES = 120, 15
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def await_driver() -> None:
+    """Just after a boot, a user's service can start before the driver's modules have loaded."""
+    for _ in range(TRIES if has_driver() else 0):
+        if starts_in_a_child() or time.monotonic() > BOOT_SECONDS:  # Linux counts from the boot
+            return
+        time.sleep(1)
 
 
 def load_libraries() -> bool:
     """Looking for them can take other programs, and folders that the sandbox hides."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if not has_driver():
         return False
     with contextlib.suppress(OSError):
         ctypes.CDLL("libnvidia-ml.so.1")

@@ -1,6 +1,5 @@
 """The unit's steps outside its sandbox: `prepare AUTO_RAM_BYTES` and `reload`."""
 
-import contextlib
 import logging
 import os
 import re
@@ -24,8 +23,7 @@ def prepare(auto_ram: int) -> None:
     except UserError:  # the gateway is about to report it
         return
     if settings.engine.device != "cpu":
-        with contextlib.suppress(OSError):
-            cuda.start()
+        cuda.await_driver()
     for folder in (folders.cache_dir(), folders.models_dir()):  # a missing one is not bound
         folder.mkdir(0o700, parents=True, exist_ok=True)
     if settings.limits.ram or manager.runtime_drop_ins().exists():
