@@ -9,6 +9,7 @@ from moe_engine.errors import UserError
 
 DEFAULT_QUANT = "Q4_K_M"
 STARTER_NAME = "starter"
+STARTER_FILE = "granite-3.1-1b-a400m-instruct-Q8_0.gguf"
 
 
 class Known(NamedTuple):
@@ -22,6 +23,7 @@ KNOWN = {
         "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "UD-Q4_K_M", "Qwen3.6-35B-A3B-UD-Q4_K_M.gguf"
     ),
 }
+FILES = {STARTER_NAME: STARTER_FILE} | {name: known.file for name, known in KNOWN.items()}
 _HOST = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -34,9 +36,21 @@ def parse_name(name: str) -> tuple[str, str]:
     if known := KNOWN.get(repository.lower()):
         return known.repository, quant or known.quant
     if not _REPOSITORY.fullmatch(repository := repository.rstrip("/")):
-        names = ", ".join([*KNOWN, STARTER_NAME])
+        names = ", ".join(sorted(FILES))
         raise UserError(f"{name!r} names no model; give one of {names}, or OWNER/REPOSITORY:QUANT")
     return repository, quant.strip()
+
+
+def is_on_hub(name: str) -> bool:
+    """By its form alone."""
+    repository = _HOST.sub("", name.strip(), 1).partition(":")[0].lower()
+    is_repository = _REPOSITORY.fullmatch(repository) and not repository.endswith(".gguf")
+    return repository in KNOWN or bool(is_repository)
+
+
+def whole_name(name: str) -> str:
+    """Of the model that a shard is part of."""
+    return _SHARD.sub("", name)
 
 
 def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]:
@@ -44,7 +58,7 @@ def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]
     models: dict[str, list[str]] = {}
     for path in sorted(paths):
         if path.lower().endswith(".gguf") and not re.search("mmproj|imatrix", path.lower()):
-            models.setdefault(_SHARD.sub("", path), []).append(path)
+            models.setdefault(whole_name(path), []).append(path)
     if not models:
         raise UserError(f"{repository} has no GGUF files; look for one whose name ends in -GGUF")
     wanted = (quant or DEFAULT_QUANT).lower()

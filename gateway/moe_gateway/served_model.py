@@ -14,7 +14,7 @@ from moe_engine.gguf_file import GgufFile, read_gguf
 from moe_engine.protocol import Sampling
 from moe_engine.tokenizer import Tokenizer
 from moe_engine.vocabulary import Vocabulary
-from moe_gateway.catalogue import KNOWN
+from moe_gateway.catalogue import FILES
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
 from moe_gateway.config.text_file import read_text_file
@@ -55,8 +55,8 @@ class ServedModel:
 def find_model(name: str) -> Path:
     """A path, or the name of a file in the models folder."""
     if "/" not in name and not os.path.exists(name):
-        known = KNOWN.get(name.lower())
-        for candidate in (name, f"{name}.gguf", known.file if known else name):
+        known = FILES.get(name.lower())
+        for candidate in (name, f"{name}.gguf", known or name):
             if os.path.exists(folders.models_dir() / candidate):
                 return folders.models_dir() / candidate
         if known:

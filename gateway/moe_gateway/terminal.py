@@ -1,6 +1,7 @@
 """Text from files and clients stays text in a terminal or a log."""
 
 import logging
+from collections.abc import Sequence
 
 from moe_engine.log_lines import level_prefix
 
@@ -12,3 +13,10 @@ def printable(text: str) -> str:
 class OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return level_prefix(record.levelno) + printable(record.message)
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 0) -> list[str]:
+    """Lines with the first `left` columns set to the left, and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = "<" * left + ">" * (len(widths) - left)
+    return ["  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows]

@@ -13,6 +13,15 @@ from moe_engine.protocol import ExpertShape, Routing, Step, Sweep, Trace
 MOST_UNCOLLECTED = 500_000  # numbers, about 20 MB; beyond that the collector must have gone
 
 
+def expert_shape(layout: ExpertLayout) -> ExpertShape:
+    return ExpertShape(
+        per_layer=layout.per_layer,
+        expert_bytes=[layer.nbytes for layer in layout.layers],
+        slot_bytes=[layer.slot_bytes for layer in layout.layers],
+        working_slots=layout.working_slots,
+    )
+
+
 class Tracer:
     def __init__(self, layout: ExpertLayout, store: Any) -> None:
         self._layout, self._store = layout, store
@@ -20,17 +29,10 @@ class Tracer:
         self._numbers = 0
 
     def collect(self, command: Trace) -> Routing:
-        layout = self._layout
-        shape = ExpertShape(
-            per_layer=layout.per_layer,
-            expert_bytes=[layer.nbytes for layer in layout.layers],
-            slot_bytes=[layer.slot_bytes for layer in layout.layers],
-            working_slots=layout.working_slots,
-        )
         self.end_step()
         records, self._records, self._numbers = self._records, [], 0
         self._store.tracing = command.on
-        return Routing(id=command.id, shape=shape, records=records)
+        return Routing(id=command.id, shape=expert_shape(self._layout), records=records)
 
     def end_step(self) -> None:
         if self._store.tracing and (experts := self._store.take_journal()):

@@ -65,10 +65,15 @@ _IGNORED = {
 _ARITY = {
     flag.rstrip("=?"): (flag[-1], why) for why, flags in _IGNORED.items() for flag in flags.split()
 }
-_KV_TYPES = ("q8_0", "f16", "f32")  # by precision
-_NEAREST_KV = {"bf16": "f16"} | dict.fromkeys(
-    ("q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1", "tq3_0"), "q8_0"
-)
+_KV_TYPES = ("tq3", "q4_0", "q8_0", "f16", "f32")  # by precision
+_NEAREST_KV = {
+    "tq3_0": "tq3",
+    "q4_1": "q4_0",
+    "iq4_nl": "q4_0",
+    "q5_0": "q8_0",
+    "q5_1": "q8_0",
+    "bf16": "f16",
+}
 
 
 def translate_flags(arguments: Sequence[str]) -> tuple[list[str], list[Assignment]]:

@@ -5,7 +5,19 @@ import sys
 import typer
 
 from moe_engine.errors import UserError
-from moe_gateway.ctl import bench, connect, install, parse, pull, sessions, settings, status, suite
+from moe_gateway.ctl import (
+    bench,
+    connect,
+    doctor,
+    install,
+    parse,
+    plan,
+    pull,
+    sessions,
+    settings,
+    status,
+    suite,
+)
 
 __all__ = ["main"]
 
@@ -25,12 +37,14 @@ def _root() -> None:
 # Commands, as `app.command()(module.function)`:
 app.command()(bench.bench)
 app.command()(connect.connect)
+app.command()(doctor.doctor)
 app.command()(install.install)
 app.command()(parse.parse)
 app.command()(sessions.sessions)
 app.command()(settings.get)
 app.command("set")(settings.set_)
 app.command()(settings.reload)
+app.command()(plan.plan)
 app.command()(pull.pull)
 app.add_typer(suite.app, name="suite")
 app.command()(status.status)

@@ -24,17 +24,11 @@ def pull(
     if name.strip().lower() == STARTER_NAME:
         from moe_gateway.starter import ensure_starter_model
 
-        files = [ensure_starter_model(folder)]
+        model = ensure_starter_model(folder)
     else:
         from moe_gateway import hub
 
-        files = hub.pull(*parse_name(name), folder)
+        model = hub.pull(hub.listing(*parse_name(name)), folder)
     if as_json:
-        return print(json.dumps({"version": 1, "files": list(map(str, files))}, indent=2))
-    first = str(files[0])
-    if len(files) > 1:
-        whole = first.rpartition("-00001-of-")[0] + ".gguf"
-        step = "Join the shards with", ["llama-gguf-split", "--merge", first, whole]
-    else:
-        step = "Serve it with", ["moe-gateway", "--model", first]
-    print(*map(printable, (*map(str, files), f"{step[0]}: {shlex.join(step[1])}")), sep="\n")
+        return print(json.dumps({"version": 1, "path": str(model)}, indent=2))
+    print(printable(f"Serve it with: {shlex.join(['moe-gateway', '--model', str(model)])}"))

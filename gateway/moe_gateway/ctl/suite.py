@@ -18,12 +18,12 @@ from moe_gateway.config.sizes import flag_size, format_size
 from moe_gateway.config.suites import read_suite
 from moe_gateway.control.client import Control
 from moe_gateway.ctl.settings import AsJson, Port
-from moe_gateway.terminal import printable
+from moe_gateway.terminal import printable, table
 
 app = Typer(no_args_is_help=True, help="Record routing, rank experts, and try cache sizes.")
 
 TraceFiles = Annotated[list[Path], Argument(metavar="TRACE...", help="From `suite record`.")]
-_COLUMNS = ("VRAM", "RAM", "IN VRAM", "IN RAM", "FROM DISK", "READ A STEP", "READ FOR PROMPTS")
+_COLUMNS = ["VRAM", "RAM", "IN VRAM", "IN RAM", "FROM DISK", "READ A STEP", "READ FOR PROMPTS"]
 
 
 @app.command()
@@ -120,9 +120,8 @@ def simulate(
         hits = (tally.vram_hits, tally.ram_hits, tally.disk_hits)
         shares = [f"{count / sum(hits):.1%}" if tally.steps else "-" for count in hits]
         reads = (tally.decode_disk_bytes // max(tally.steps, 1), tally.prompt_disk_bytes)
-        rows.append((*map(format_size, (on_card, in_ram)), *shares, *map(format_size, reads)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    _report({"runs": runs}, ["  ".join(map(str.rjust, row, widths)) for row in rows], as_json)
+        rows.append([*map(format_size, (on_card, in_ram)), *shares, *map(format_size, reads)])
+    _report({"runs": runs}, table(rows), as_json)
 
 
 def _sizes(flag: str, text: str) -> list[int]:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -81,12 +82,26 @@ def fetch(url: str, file: RemoteFile, folder: Path, token: str | None = None) ->
                         "to resume, or give a GGUF file with --model"
                     ) from None
                 time.sleep(pause)
+        out.flush()
+        os.fsync(out.fileno())  # or a power cut could damage it after the check
     if not file.matches(path):
         path.unlink()
         raise UserError(
             f"{url} arrived with the wrong checksum and was removed; check for a proxy or a "
             "sign-in page, and start again"
         )
+    return path
+
+
+def fetch_start(url: str, file: RemoteFile, folder: Path, most: int, token: str | None) -> Path:
+    """A file of the right size that holds only the first bytes."""
+    path = folder / file.name
+    with path.open("wb") as out:
+        try:
+            out.writelines(chunk for _, chunk in _chunks(url, 0, min(most, file.size), token))
+        except _NetworkError as error:
+            raise UserError(f"{url} cannot be read ({error}); check the network") from None
+        out.truncate(file.size)
     return path
 
 

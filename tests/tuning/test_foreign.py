@@ -1,0 +1,152 @@
+"""The launch lines and .env files of llama-server and siphon.cpp."""
+
+import logging
+import shlex
+
+import pytest
+
+from moe_engine.errors import UserError
+from moe_gateway.config.foreign import translate_flags
+from moe_gateway.config.sources import load_settings
+
+MIB = 1 << 20
+IGNORED = (
+    "--jinja -ngl 99 --n-cpu-moe 30 --flash-attn on --fit off --split-mode none -b 512 -ub 128 "
+    "--mlock"
+)
+ENV_FILE = """\
+#!/bin/sh
+set -a
+FOLDER="mö dels"
+MODEL=$FOLDER/q.gguf
+export EXPERTS='~/suite #1.txt'   # a remark
+ALIAS="my \\"qwen\\""
+HOST=localhost
+PORT=${PORT:-9000}
+CTX=32768
+MOE_GPU_CACHE_MIB=2000
+MOE_PINNED_CACHE_MIB=3000
+CACHE_RAM_MIB=0
+GDS_READ_THREADS=12
+SPEC_DRAFT_N_MAX=2
+REASONING=off
+REASONING_BUDGET=0
+CHAT_TEMPLATE_KWARGS='{"preserve_thinking": true}'
+export LLAMA_MOE_EXPERT_USED_OVERRIDE=4
+STAMP="$(touch ran)"
+"""
+
+
+def from_flags(line):
+    rest, flags = translate_flags(shlex.split(line))
+    assert rest == []
+    return load_settings(None, flags, {})
+
+
+def values(settings, keys):
+    return {key: settings.value(key) for key in keys}
+
+
+def test_flags_are_honoured_or_noted(home, caplog):
+    caplog.set_level(logging.INFO)
+    settings = from_flags(
+        f"-m ~/q.gguf -c 8192 -t 6 --alias q --api-key a --api-key b {IGNORED} -ctk f16 -ctv f16 "
+        "--moe-cache-mib 2048 --moe-pinned-cache-mib=4096 --reasoning on --reasoning-budget -1 "
+        """--chat-template-kwargs '{"a": 1}'"""
+    )
+    expected = {
+        "model.path": f"{home}/q.gguf",
+        "model.context": 8192,
+        "engine.threads": 6,
+        "model.alias": "q",
+        "server.api_key": ("a", "b"),
+        "model.kv_type": "f16",
+        "cache.experts_vram": 2048 * MIB,
+        "cache.experts_ram": 4096 * MIB,
+        "reasoning.mode": "on",
+        "reasoning.budget": -1,
+        "model.chat_template_kwargs": {"a": 1},
+    }
+    assert values(settings, expected) == expected
+    (note,) = caplog.messages
+    assert "placement is automatic" in note
+    assert all(word in note for word in IGNORED.split() if word.startswith("-"))
+    assert from_flags("--flash-attn --moe-gpu-cache-mib 1").cache.experts_vram == MIB
+
+
+@pytest.mark.parametrize(
+    ("flags", "kv_type"),
+    [
+        ("-ctk q4_0 -ctv Q4_0", "q4_0"),
+        ("-ctk q8_0 -ctv q4_0", "q8_0"),
+        ("-ctk tq3_0 -ctv tq3_0", "tq3"),
+        ("-ctk iq4_nl -ctv tq3", "q4_0"),
+        ("-ctk q5_1", "q8_0"),
+        ("-ctv bf16", "f16"),
+    ],
+)
+def test_kv_types(home, flags, kv_type):
+    assert from_flags(flags).model.kv_type == kv_type
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [("-ctk q2", "-ctk: model.kv_type cannot be 'q2'"), ("-c many", "-c: "), ("-m", "-m is empty")],
+)
+def test_bad_flags_are_named(home, flags, complaint):
+    with pytest.raises(UserError, match=complaint):
+        from_flags(flags)
+
+
+def test_a_launch_line_serves(tiny_model, start):
+    line = f"-c 2048 -t 1 --alias q -ctk q4_0 -ctv q4_0 {IGNORED}"
+    gateway = start("-m", tiny_model(), *line.split())
+    assert gateway.ask("/v1/chat/completions", max_tokens=2)["model"] == "q"
+    status = gateway.http.get("/status").json()
+    assert status["context"] == 2048 and "q4_0" in str(status["notes"])
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \r\n")])
+def test_an_env_file_is_read_and_not_run(home, caplog, encoding, newline):
+    caplog.set_level(logging.INFO)
+    (path := home / "siphon/configs/q.env").parent.mkdir(parents=True)
+    path.write_bytes(ENV_FILE.replace("\n", newline).encode(encoding))
+    expected = {
+        "model.path": f"{home}/siphon/mö dels/q.gguf",
+        "cache.suite": f"{home}/suite #1.txt",
+        "model.alias": 'my "qwen"',
+        "server.host": "localhost",
+        "server.port": 9000,
+        "model.context": 32_768,
+        "cache.experts_vram": 2000 * MIB,
+        "cache.experts_ram": 3000 * MIB,
+        "cache.prompts_ram": 0,
+        "engine.read_threads": 12,
+        "reasoning.mode": "off",
+        "reasoning.budget": 0,
+        "model.chat_template_kwargs": {"preserve_thinking": True},
+        "model.experts_used": 4,
+    }
+    assert values(load_settings(path, (), {}), expected) == expected
+    assert "SPEC_DRAFT_N_MAX has no effect" in caplog.text
+    assert not list(home.rglob("ran"))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('CTX=1024\nMODEL="$(ls)"', "line 2: MODEL comes from a command"),
+        ("source other.env", "line 1 is no plain assignment"),
+        ("CTX=64k", r"\(CTX\): model.context cannot be '64k'"),
+    ],
+)
+def test_bad_env_files(home, text, complaint):
+    (home / "q.env").write_text(text)
+    with pytest.raises(UserError, match=complaint):
+        load_settings(home / "q.env", (), {})
+
+
+def test_a_misspelt_variable_names_the_real_one(home, caplog):
+    (home / "q.env").write_text("MOE_GPU_CACHE_MB=1")
+    load_settings(home / "q.env", (), {})
+    assert "did you mean MOE_GPU_CACHE_MIB?" in caplog.text

@@ -1,0 +1,181 @@
+"""`moe-ctl pull`, against a hub on loopback."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+
+from moe_engine.errors import UserError
+from moe_engine.gguf_file import read_gguf
+from moe_gateway import catalogue, shards
+from moe_gateway.config import folders
+from moe_gateway.served_model import find_model
+from moe_gateway.starter import STARTER
+from tests.gateway.harness import eventually
+
+QWEN = catalogue.KNOWN["qwen3.6"]
+DATA = bytes(range(251)) * 20_000
+
+
+@pytest.fixture(scope="module")
+def split(tiny_model, tmp_path_factory):
+    """A model, and its shards as llama.cpp's own writer makes them."""
+    folder, whole = tmp_path_factory.mktemp("shards"), tiny_model("granite")
+    file = gguf.GGUFReader(whole)
+    writer = gguf.GGUFWriter(
+        folder / "m-Q8_0.gguf", "granitemoe", split_max_tensors=15, small_first_shard=True
+    )
+    for key, field in file.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for tensor in file.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    files = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
+    assert len(files) > 2
+    return whole, files
+
+
+def contents(path):
+    file, data = read_gguf(path), path.read_bytes()
+    return file.metadata, {
+        t.name: (t.shape, t.format, data[t.offset : t.offset + t.nbytes])
+        for t in file.tensors.values()
+    }
+
+
+def kept():
+    return [p.name for p in folders.models_dir().rglob("*") if p.is_file() and p.stat().st_size]
+
+
+def test_a_short_name_is_pulled_once_and_then_found(hub, ctl):
+    hub.repositories[QWEN.repository] = {QWEN.file: DATA, "Qwen3.6-35B-A3B-Q8_0.gguf": b"no"}
+    with pytest.raises(UserError, match=r"moe-ctl pull qwen3\.6"):
+        find_model("qwen3.6")
+    assert QWEN.file in ctl("pull", "Qwen3.6")
+    assert json.loads(ctl("pull", "qwen3.6", "--json"))["path"] == str(find_model("qwen3.6"))
+    assert find_model("qwen3.6").read_bytes() == DATA
+    assert (hub.downloads, kept()) == ([(QWEN.file, 0)], [QWEN.file])
+    assert (hub.tokens["unsloth"], hub.tokens["storage"]) == ("Bearer hf_test", None)
+
+
+def test_the_starter_goes_by_its_short_name(ctl):
+    (model := folders.models_dir() / f"{STARTER.name}-Q8_0.gguf").parent.mkdir(parents=True)
+    model.write_bytes(DATA)
+    assert json.loads(ctl("pull", "starter", "--json"))["path"] == str(model)
+    assert find_model("starter") == model
+
+
+def test_a_killed_download_resumes(hub, ctl, home):
+    hub.repositories["a/b"], hub.stalls_at = {"m-Q4_K_M.gguf": DATA}, 3 << 20
+    command = [sys.executable, "-c", "from moe_gateway.ctl import main; main()", "pull", "a/b"]
+    with subprocess.Popen([*command, "--to", "~/mö dels"]) as process:
+        try:
+            eventually(lambda: [p.stat().st_size for p in home.rglob("*.gguf")] == [3 << 20])
+        finally:
+            process.kill()
+    assert not list(home.glob("mö dels/*.gguf"))
+    hub.stalls_at = None
+    ctl("pull", "a/b", "--to", "~/mö dels")
+    assert hub.downloads[1:] == [("m-Q4_K_M.gguf", 3 << 20)]
+    assert (home / "mö dels/m-Q4_K_M.gguf").read_bytes() == DATA
+
+
+def test_refusals_leave_no_model_and_destroy_none(hub, ctl, monkeypatch):
+    hub.repositories["a/b"] = {"m-Q4_K_M.gguf": DATA}
+    assert "no repository a/c" in ctl("pull", "a/c", fails=True)
+    assert "OWNER/REPOSITORY" in ctl("pull", "llama", fails=True)
+    with monkeypatch.context() as patch:
+        usage = shutil.disk_usage(".")._replace(free=len(DATA) - 1)
+        patch.setattr(shutil, "disk_usage", lambda _: usage)
+        assert "make room" in ctl("pull", "a/b", fails=True)
+    assert not hub.downloads
+    hub.tamper = lambda data: data[::-1]
+    assert "wrong checksum" in ctl("pull", "a/b", fails=True)
+    assert not kept()
+    (mine := folders.models_dir() / "m-Q4_K_M.gguf").write_text("mine")
+    assert "differs from the hub's" in ctl("pull", "a/b", fails=True)
+    assert mine.read_text() == "mine"
+
+
+def test_a_large_model_that_cannot_be_served_is_refused_early(hub, ctl, tiny_model, monkeypatch):
+    monkeypatch.setattr("moe_gateway.hub.WORTH_CHECKING_BYTES", 1 << 20)
+    good = tiny_model("granite").read_bytes()
+    hub.repositories["a/b"] = {
+        "m-F16.gguf": good,
+        "m-Q8_0.gguf": good.replace(b"itemoe", b"iteabc"),
+    }
+    refusal = ctl("pull", "a/b:q8_0", fails=True)
+    assert refusal.startswith("moe-ctl: m-Q8_0.gguf has the unsupported architecture")
+    assert not kept()
+    ctl("pull", "a/b:f16")
+    assert kept() == ["m-F16.gguf"]
+
+
+def test_shards_become_one_model_even_if_joining_is_interrupted(hub, ctl, split, monkeypatch):
+    whole, hub.repositories["a/b"] = split
+    copy, copies = shutil.copyfileobj, []
+
+    def fail_at_the_third(source, out, length):
+        copies.append(source.name)
+        if len(copies) == 3:
+            out.write(b"half")
+            raise OSError(28, "No space left on device")
+        copy(source, out, length)
+
+    monkeypatch.setattr(shards.shutil, "copyfileobj", fail_at_the_third)
+    assert "pull again" in ctl("pull", "a/b:Q8_0", fails=True)
+    assert not any(Path(name).exists() for name in copies[:2])
+    ctl("pull", "a/b:Q8_0")
+    assert (len(hub.downloads), kept()) == (len(split[1]), ["m-Q8_0.gguf"])
+    assert contents(find_model("m-Q8_0")) == contents(whole)
+    assert "m-Q8_0.gguf" in ctl("pull", "a/b:Q8_0")
+
+
+def test_plan_needs_only_the_header(hub, ctl, split):
+    whole, hub.repositories["a/b"] = split
+    flags = "--ram", "8G", "--vram", "4G", "--ram-rate", "9GB/s", "--disk-rate", "1GB/s", "--json"
+    remote, local = (json.loads(ctl("plan", "--model", m, *flags)) for m in ("a/b:Q8_0", whole))
+    assert remote == local | {"model": "m-Q8_0"}
+    assert not folders.models_dir().exists()
+
+
+FILES = (
+    "README.md",
+    "mmproj-F16.gguf",
+    "M-UD-Q4_K_M.gguf",
+    "M-UD-Q4_K_XL.gguf",
+    "M.q8_0.gguf",
+    "BF16/M-BF16-00002-of-00002.gguf",
+    "BF16/M-BF16-00001-of-00002.gguf",
+    "Q6_K/M-Q6_K-00001-of-00002.gguf",
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("a/b", ["M-UD-Q4_K_M.gguf"]),
+        ("hf.co/a/b:Q8_0", ["M.q8_0.gguf"]),
+        (" https://huggingface.co/a/b/:q4_k_xl ", ["M-UD-Q4_K_XL.gguf"]),
+        ("a/b:M.q8_0.gguf", ["M.q8_0.gguf"]),
+        ("a/b:BF16", sorted(FILES[5:7])),
+        ("a/b:F16", "name one of BF16, Q6_K, Q8_0, UD-Q4_K_M, UD-Q4_K_XL"),
+        ("a/b:Q6_K", "1 of the 2 shards"),
+    ],
+)
+def test_names(name, files):
+    repository, quant = catalogue.parse_name(name)
+    assert repository == "a/b"
+    if isinstance(files, list):
+        assert catalogue.choose_files(repository, FILES, quant) == files
+    else:
+        with pytest.raises(UserError, match=files):
+            catalogue.choose_files(repository, FILES, quant)
