@@ -59,7 +59,7 @@ _HELP = {
     "q": "Quit",
     "": "",
     "graphs": "Tokens a second, one column for each second",
-    "reading": "The bar has the prompt's cached tokens, then those read so far",
+    "reading": "The bar has the cached tokens, then those read so far",
     "expert hits": "Where the experts were that recent tokens selected",
     "the rest": "The trunk, attention, sampling and the experts in VRAM",
     "reuse": "The share of prompt tokens that came from a checkpoint",

@@ -39,7 +39,8 @@ def heading(status: Json, width: int, _: int) -> Drawn:
     if status["restarts"]:
         facts.append((f"restarts {status['restarts']}", RED))
     if status["device"]:
-        facts.append((printable(status["device"]), ""))
+        device = status["device"].removeprefix("NVIDIA ").removeprefix("GeForce ")
+        facts.append((printable(device), ""))
     if status["context"] and width >= 110:
         facts.append((f"context {status['context']:,}", FAINT))
     facts.append((f"up {duration(status['uptime_seconds'])}", FAINT))

@@ -1,5 +1,6 @@
 """Figures in words, for `moe-ctl status` and `moe-top`. A missing one is never shown as zero."""
 
+import math
 from typing import Any
 
 Json = dict[str, Any]
@@ -60,7 +61,7 @@ def progress(request: Json) -> str:
         return f"{request['output_tokens']:,} tokens out, {speed(request['rate'])}"
     left = request["seconds_left"]
     counts = f"{request['done_tokens']:,} of {request['prompt_tokens']:,}"
-    return f"{counts}, {duration(left)} left" if left else counts
+    return f"{counts}, {duration(math.ceil(left)).replace('.0', '')} left" if left else counts
 
 
 def reuse(activity: Json) -> str:
