@@ -35,7 +35,9 @@ def listing(repository: str, quant: str) -> Listing:
         ) from None
     except Exception as error:  # the library's errors depend on its version's HTTP client
         why = (str(error) or type(error).__name__).strip().split("\n")[0]
-        raise UserError(f"{repository} cannot be listed ({why}); check the network") from None
+        raise UserError(
+            f"{repository} cannot be listed ({why}); check the network, and HF_TOKEN if it is set"
+        ) from None
     stored = {file.rfilename: file.lfs for file in info.siblings or ()}
     files = {}
     for path in choose_files(repository, stored, quant):

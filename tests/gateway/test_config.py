@@ -70,7 +70,7 @@ def test_every_engine_setting_can_be_reached():
         *("model.context=512", "model.kv_type=F16", "engine.device=cpu", "engine.threads=3"),
         *("engine.upload_share=0.25", "engine.bus_limit=3GB/s"),
         *("cache.prompts_ram=1G", "cache.prompts_disk=0"),
-        *("model.experts_used=2", "engine.read_threads=3"),
+        *("model.experts_used=2", "engine.read_threads=3", "engine.sandbox=false"),
     )
     engine, defaults = settings.for_engine("m", 7, [(0, 1)]), EngineSettings(model_path="")
     assert all(getattr(engine, f) != getattr(defaults, f) for f in engine.__struct_fields__)

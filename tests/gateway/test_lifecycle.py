@@ -56,7 +56,7 @@ def test_without_a_model_the_starter_is_served_with_advice_that_works(text_model
     models.mkdir(parents=True)
     (models / "granite-3.1-1b-a400m-instruct-Q8_0.gguf").symlink_to(text_model)
     with Gateway(tmp_path, script={"replies": [{"text": "</think>Hello!"}]}) as gateway:
-        eventually(lambda: "--model Qwen3.6" in gateway.wait_until_ready().log)
+        eventually(lambda: "--model qwen3.6" in gateway.wait_until_ready().log)
         _, url, _, body = shlex.split(re.search("curl .*", gateway.log)[0])
         reply = gateway.http.post(url, content=body).json()
         assert reply["choices"][0]["message"]["content"] == "Hello!"

@@ -87,6 +87,22 @@ def test_set_and_reload(tiny_model, start, ctl, config):
     assert eventually(lambda: engine_of(gateway))["ram_limit"] == 2500 * MIB
 
 
+def test_the_cgroup_is_never_below_the_gateways_limit(tiny_model, start, ctl, config, monkeypatch):
+    gateway, moves = start("--model", tiny_model()), [(3072, 3072)]
+
+    def set_memory_max(pid, nbytes):
+        assert pid == gateway.process.pid
+        moves.append((nbytes // MIB, engine_of(gateway)["ram_limit"] // MIB))
+        return True
+
+    monkeypatch.setattr("moe_gateway.systemd.manager.set_memory_max", set_memory_max)
+    monkeypatch.setattr("moe_engine.machine.cgroup_ram_limit", lambda _: moves[-1][0] * MIB)
+    assert "MemoryMax follows" in ctl("set", "limits.ram=1G")
+    ctl("set", "limits.ram=2G")
+    ctl("set", "limits.ram=3G", "cache.experts_ram=4G", fails=True)
+    assert moves[1:] == [(1024, 1024), (2048, 1024), (2048, 2048), (3072, 2048), (2048, 2048)]
+
+
 def test_without_a_gateway_only_the_config_changes(ctl, config, tmp_path):
     real = tmp_path / "dotfiles.toml"
     real.write_bytes(b"\xef\xbb\xbf" + CONFIG.replace("\n", "\r\n").encode())

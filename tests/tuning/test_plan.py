@@ -1,5 +1,6 @@
 """`moe-ctl plan`, against the engine that it speaks for."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ from moe_engine.models import build_model
 from moe_engine.protocol import Step
 from moe_gateway.forecast.speed import hit_share
 from tests.checkpoints.rig import MIB, rig
+from tests.engine.emulator import emulated_gpu
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 RATES = "--disk-rate", "2GB/s", "--ram-rate", "51GB/s"
@@ -45,12 +47,12 @@ def plan(ctl, full_size):
 
 
 def test_it_agrees_with_the_daemon(plan, start, tiny_model, ctl):
-    flags = "--set", "limits.ram=480MiB", "--set", "model.kv_type=f32"
+    flags = "--set", "limits.ram=560MiB", "--set", "model.kv_type=f32"
     status = start("--model", tiny_model(), *flags).http.get("/status").json()
     forecast = plan(*flags, "--vram", "0", model=tiny_model())
     expected, use = forecast["bytes"]["ram"], status["engine"]["ram_use"]
     assert status["context"] < 65_536
-    assert forecast["context"] == pytest.approx(status["context"], rel=0.5)
+    assert forecast["context"] == pytest.approx(status["context"], rel=0.3)
     assert expected["runtime"] == pytest.approx(use["runtime"], rel=0.1)
     for purpose in ("trunk", "scratch", "embeddings"):
         assert expected[purpose] == pytest.approx(use[purpose], abs=2 * MIB)
@@ -61,7 +63,10 @@ def test_it_agrees_with_the_daemon(plan, start, tiny_model, ctl):
 def test_it_agrees_with_the_engine_on_a_card(plan, tiny_model, gpu_backend):
     with rig(tiny_model(), backend=gpu_backend, experts_vram=16 * MIB) as engine:
         stats = engine.stats()
-    forecast = plan(*H200, model=tiny_model(), cache__experts_vram="16M")
+    with emulated_gpu() if gpu_backend == "emulated" else contextlib.nullcontext():
+        forecast = plan(*RATES, model=tiny_model(), cache__experts_vram="16M")
+    assert forecast["limits"]["vram"] == pytest.approx(stats.vram_limit, rel=0.01)
+    assert forecast["rates"]["bus"]["origin"] == forecast["rates"]["vram"]["origin"] == "measured"
     for purpose in ("trunk", "experts"):
         expected = forecast["bytes"]["vram"][purpose]
         assert expected == pytest.approx(stats.vram_use[purpose], abs=2 * MIB)

@@ -66,6 +66,13 @@ def test_siphons_suites_come_back_as_they_were(shared_folder):
         assert expert_ids(entries, 40, 256)
 
 
+@pytest.mark.parametrize("line", ["// exported", '{"prompt": null}', '{"text": "a"}', "[]"])
+def test_bad_prompts(line, tmp_path):
+    (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n{line}\n')
+    with pytest.raises(UserError, match="line 2"):
+        read_prompts(tmp_path / "p.jsonl")
+
+
 def test_the_shipped_files_load():
     suite = read_suite(str(SHIPPED / "granite-3.1-1b-a400m-coding.txt"))
     assert sorted(expert_ids(suite, 24, 32)) == list(range(768))
@@ -150,6 +157,8 @@ def test_from_a_recording_to_a_running_gateway(tiny_model, start, ctl, home):
     ctl("suite", "build", "t", "--out", "~/s.txt")
     runs = json.loads(ctl("suite", "simulate", "t", "--ram", "0,1G", "--json"))["runs"]
     assert runs[0]["disk_hits"] > runs[1]["disk_hits"] == 0
-    assert "s.txt" in ctl("set", "cache.suite=s.txt")
+    assert "s.txt" in ctl("set", "cache.suite=s.txt", "--save")
+    (home / "s.txt").write_text(SUITE)
+    assert ctl("reload") == "the suite now has 2 experts\n"
     shutil.copy(SHIPPED / "granite-3.1-1b-a400m-coding.txt", "s.txt")
-    assert "recorded on this model" in ctl("set", "cache.suite=s.txt", fails=True)
+    assert "recorded on this model" in ctl("reload", fails=True)

@@ -1,5 +1,6 @@
 """`moe-ctl`: one module per command, each importing its heavy dependencies only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -51,6 +52,8 @@ app.command()(status.status)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
         app(prog_name="moe-ctl")
     except UserError as error:

@@ -165,7 +165,7 @@ def _report(answer: Json, as_json: bool) -> None:
         shown = {"version": 1, "changed": answer["changed"], "notes": answer["notes"]}
         return print(json.dumps(shown, indent=2))
     lines = [
-        f"{key}: {as_text(key, values['from'])} -> {as_text(key, values['to'])}"
+        f"{key}: " + " -> ".join(as_text(key, values[end]) or "none" for end in ("from", "to"))
         for key, values in answer["changed"].items()
     ]
     print(*map(printable, lines + answer["notes"] or ["nothing has changed"]), sep="\n")

@@ -10,7 +10,7 @@ from moe_engine import _native, ceilings, machine
 from moe_engine.loader import auto_threads
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.memory.base import MIB
-from moe_engine.ops.cuda.probe import GpuUnusable, open_gpu
+from moe_engine.ops.cuda import probe
 from moe_engine.planner import DESKTOP_HEADROOM
 from moe_gateway.config.settings import Settings
 
@@ -70,8 +70,8 @@ def _examine_card(hardware: Hardware, running: Mapping[str, Any]) -> None:
     if running.get("vram_limit"):  # which leaves no room for a second context
         hardware.usable_vram = running["vram_limit"] + DESKTOP_HEADROOM
     try:
-        gpu = open_gpu()
-    except GpuUnusable as error:
+        gpu = probe.open_gpu()
+    except probe.GpuUnusable as error:
         hardware.no_card = "" if hardware.usable_vram else str(error)
         return
     hardware.cuda_context_bytes = gpu.used_bytes()

@@ -22,17 +22,20 @@ ANSWER_SECONDS = 120  # the engine answers between the layers of a pass
 
 def read_prompts(path: Path) -> list[dict[str, Any]]:
     """Chat requests. A line is one in JSON, or {"prompt": text}, or plain text."""
-    requests = []
+    requests, only_json = [], path.suffix.lower() in (".jsonl", ".json")
     for number, line in enumerate(map(str.strip, read_text_file(path).split("\n")), 1):
         if not line:
             continue
         try:
-            body = msgspec.json.decode(line) if line.startswith("{") else {"prompt": line}
+            is_json = only_json or line.startswith("{")
+            body = msgspec.json.decode(line, type=dict) if is_json else {"prompt": line}
             if "messages" not in body:
-                body = {"messages": [{"role": "user", "content": body["prompt"]}]}
-        except (msgspec.DecodeError, KeyError):
+                text = msgspec.convert(body.get("prompt"), str)
+                body = {"messages": [{"role": "user", "content": text}]}
+        except msgspec.DecodeError:
             raise UserError(
-                f'{path}, line {number}: write plain text, or JSON with "prompt" or "messages"'
+                f'{path}, line {number}: write one JSON object with "prompt" or "messages" on each '
+                "line, or plain text in a .txt file"
             ) from None
         requests.append(body)
     if not requests:
