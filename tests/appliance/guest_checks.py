@@ -120,8 +120,9 @@ def test_the_directives_take_effect(service):
 
     assert inside(MODEL).exists()
     assert not inside(HOME / "secret").exists()
-    assert not inside(Path(os.environ["XDG_RUNTIME_DIR"], "bus")).exists()
-    for path in (HOME / "new", HUB / "blobs/new", CONFIG):
+    for bus in (f"{os.environ['XDG_RUNTIME_DIR']}/bus", "/run/dbus/system_bus_socket"):
+        assert os.path.exists(bus) and not os.path.exists(inside(bus))
+    for path in (HUB / "blobs/new", CONFIG, "/var/new"):
         with pytest.raises(OSError, match="Read-only"):
             inside(path).open("a")
     assert "CapBnd:\t0000000000000000" in (root.parent / "status").read_text()

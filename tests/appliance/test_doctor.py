@@ -13,7 +13,7 @@ CHECKS = """gateway config model driver pcie disk o_direct gds cgroup vram_limit
 seccomp power"""
 ROOT = "1 0 8:1 / / rw - ext4 /dev/nvme0n1p2 rw\n"
 HOME = "2 1 8:2 / /home/a\\040b rw - btrfs /dev/sda rw,compress=zstd:1\n"
-COVER = "3 1 0:9 / /home ro,nosuid - tmpfs tmpfs rw\n"
+COVER = "3 1 0:9 / /home rw,nosuid - tmpfs tmpfs rw\n"
 
 
 def examine(home, *arguments):

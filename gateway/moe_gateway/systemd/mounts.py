@@ -42,7 +42,7 @@ def mount_of(path: Path, process: Path = OWN) -> Mount:
 def hides_home(process: Path = OWN) -> bool:
     """AppArmor can make systemd skip ProtectHome without a word."""
     mount = mount_of(Path.home(), process)
-    return mount.kind == "tmpfs" and "ro" in mount.options
+    return mount.kind == "tmpfs" and mount.point != Path("/")
 
 
 def _words(text: bytes) -> list[str]:
