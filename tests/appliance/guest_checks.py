@@ -91,6 +91,8 @@ def test_the_installed_unit_is_valid_and_scores_well():
     report = run("systemd-analyze", "--user", "security", "moe-gateway.service")
     print(report.splitlines()[-1])
     assert float(re.search(r"exposure level for \S+: ([\d.]+)", report)[1]) <= 2.5
+    checks = doctor()
+    assert (checks["cgroup"]["verdict"], checks["unit"]["verdict"]) == ("ok", "n/a")
 
 
 def test_it_reports_progress_and_is_ready_when_it_serves(service):

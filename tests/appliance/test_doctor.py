@@ -1,13 +1,17 @@
 import json
+from unittest import mock
 
 import pytest
 
 from moe_engine.cgroups import MemoryGroup
+from moe_engine.memory.arena import OutOfMemory
+from moe_engine.ops.cuda import probe
 from moe_engine.ops.cuda.probe import GpuUnusable
 from moe_engine.sandbox import landlock
 from moe_gateway.doctor import gpu, limits, power, sandbox, storage
 from moe_gateway.systemd.mounts import Mount, mount_of
 from tests.appliance.appliance import Appliance, moe_ctl
+from tests.engine.emulator import emulated_gpu
 
 CHECKS = """gateway config model driver pcie disk o_direct gds cgroup vram_limit unit landlock
 seccomp power"""
@@ -99,6 +103,14 @@ def test_a_path_belongs_to_its_deepest_visible_mount(tmp_path):
 def test_a_missing_driver_matters_if_a_card_is_there_or_wanted(device, has_card, verdict):
     missing = GpuUnusable("no NVIDIA driver was found; install it")
     assert next(gpu.check_driver(missing, device, has_card)).verdict == verdict
+
+
+def test_a_card_is_measured_and_a_failing_one_is_reported(monkeypatch):
+    with emulated_gpu():
+        monkeypatch.setattr(gpu, "open_gpu", probe.open_gpu)
+        assert gpu.find_card(None).bus_rate > 0
+        monkeypatch.setattr(gpu.ceilings, "bus_rate", mock.Mock(side_effect=OutOfMemory("full")))
+        assert "failed (full)" in str(gpu.find_card(None))
 
 
 def test_cards_are_found_without_a_driver(tmp_path):

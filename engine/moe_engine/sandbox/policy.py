@@ -45,7 +45,7 @@ _IOCTL, _SOCKET, _CONNECT, _SOCKETPAIR, _KILL, _TGKILL = 16, 41, 42, 53, 62, 234
 
 def file_rules(models: Sequence[Path], own: Sequence[Path]) -> Iterator[tuple[Path, Access]]:
     """Call it once the GPU's libraries are loaded, since they load others from their folders."""
-    code = [*filter(None, sys.path), Path(__file__).parents[1], *_library_folders()]
+    code = [*filter(None, sys.path), str(Path(__file__).parents[1]), *_library_folders()]
     for name in (*_SYSTEM, *_SETTINGS, *code):
         if not _holds_home(Path(name)):
             yield Path(name), READ

@@ -51,13 +51,13 @@ def find_card(daemon: Daemon | None) -> Card | GpuUnusable:
         gpu = open_gpu()
     except GpuUnusable as error:
         return error
+    from moe_engine.ops.cuda.driver import CudaError  # `open_gpu` has shown that it imports
+
     try:
-        rate = None
-        with contextlib.suppress(OutOfMemory):
-            rate = ceilings.bus_rate(gpu, 32 << 20)
-        return _described(gpu.name, 0, rate)
-    finally:
-        gpu.close()
+        with contextlib.closing(gpu):
+            return _described(gpu.name, 0, ceilings.bus_rate(gpu, 32 << 20))
+    except (CudaError, OutOfMemory) as error:
+        return GpuUnusable(f"a copy to the {gpu.name} failed ({error}); check what nvidia-smi says")
 
 
 def _described(name: str, pid: int, rate: float | None) -> Card:

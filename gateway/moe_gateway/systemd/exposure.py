@@ -40,8 +40,8 @@ def model_folder(folder: Path) -> list[Path]:
 
 def to_bind(paths: Iterable[Path]) -> list[Path]:
     """A file's whole folder, so that a new version of it shows; but never all of home or /tmp."""
-    roots = [Path(os.path.realpath(root)) for root in (*_HIDDEN, Path.home())]
-    roots += map(Path, (*_HIDDEN, Path.home()))
+    roots = [*map(Path, _HIDDEN), Path.home()]
+    roots += [Path(os.path.realpath(root)) for root in roots]
     chosen = set()
     for hop in (hop for path in paths for hop in _hops(path)):
         for candidate in (hop,) if os.path.isdir(hop) else (hop.parent, hop):
