@@ -39,12 +39,14 @@ def host_buffer_type(pinned: bool) -> int:
 
 
 @contextmanager
-def load(path: Path, placement: str, mmap: bool, repack: bool = True) -> Iterator[Any]:
+def load(
+    path: Path, placement: str, mmap: bool, repack: bool = True, mtp: bool = False
+) -> Iterator[Any]:
     lc.llama_log_set(log_errors_only, None)
     lc.llama_backend_init()
     params = lc.llama_model_default_params()
     params.n_gpu_layers = 0 if placement == "cpu" else 999
-    params.load_mode, params.use_extra_bufts = int(mmap), repack
+    params.load_mode, params.use_extra_bufts, params.load_mtp = int(mmap), repack, mtp
     if placement == "host-experts":
         overrides = (Override * 2)((rb"\.ffn_.*_exps", host_buffer_type(pinned=not mmap)))
         params.tensor_buft_overrides = ctypes.addressof(overrides)

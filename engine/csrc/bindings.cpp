@@ -164,6 +164,7 @@ static void bind_store(nb::module_& m) {
         .def_ro("uses", &ExpertStore::uses)
         .def_rw("tracing", &ExpertStore::tracing)
         .def("take_journal", [](ExpertStore& s) { return std::exchange(s.journal, {}); })
+        .def("cached", &ExpertStore::cached)
         .def("acquire", &ExpertStore::acquire)
         .def("release", &ExpertStore::release, NoGil())
         .def(
@@ -199,7 +200,8 @@ static void bind_store(nb::module_& m) {
             return triples(s.shrink(tier, pool, slots));
         });
     nb::class_<ExpertCompute>(m, "ExpertCompute")
-        .def(nb::init<Cpu&, ExpertStore&, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+        .def(nb::init<Cpu&, ExpertStore&, int, int>(), nb::keep_alive<1, 2>(),
+             nb::keep_alive<1, 3>())
         .def(
             "add_experts",
             [](ExpertCompute& c, int layer, u64 x, u64 u, int rows, u64 chosen, u64 weights,
@@ -214,6 +216,7 @@ static void bind_store(nb::module_& m) {
                 return c.compute_some(experts, at(u), rows, at<int>(chosen), at(out));
             },
             NoGil())
+        .def_ro("skipped", &ExpertCompute::skipped)
         .def_ro("decode_bytes", &ExpertCompute::decode_bytes)
         .def_ro("decode_seconds", &ExpertCompute::decode_seconds);
 }

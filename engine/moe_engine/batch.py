@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_engine.memory.host import view
 from moe_engine.ops.tensors import Tile
 from moe_engine.sequences import Sequence
 
@@ -25,6 +26,12 @@ class Feed:
     sequence: Sequence
     tokens: list[int]
     snapshots: Mapping[int, int] = field(default_factory=dict)
+
+
+def read_rows(tile: Tile) -> list[list[int]]:
+    """From a table in RAM: position, rows before, rows after, page table, state, snapshot."""
+    rows: list[list[int]] = view(tile.table, np.int64, tile.rows, ROW_FIELDS).tolist()
+    return rows
 
 
 def table_bytes(rows: int, pages: int) -> int:

@@ -56,6 +56,11 @@ class Generation:
         """The tokens whose logits are not needed, so that a checkpoint may stand for them."""
         return self.tokens[: self._scored if self.scoring else -1]
 
+    @property
+    def tokens_left(self) -> int:
+        longest = min(len(self.request.prompt) + self.request.max_tokens, self._context)
+        return longest - len(self.tokens)
+
     def begin(self, cached_tokens: int, at: float) -> None:
         if self._started_at is None:
             self._started_at, self.cached_tokens = at, cached_tokens

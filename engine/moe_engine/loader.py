@@ -12,11 +12,12 @@ from moe_engine.errors import UserError
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.learning import LearnedSuite, learned_path
 from moe_engine.experts.tier import ExpertTier
+from moe_engine.gds import VramReader
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB, Memory
 from moe_engine.memory.host import HostMemory
 from moe_engine.memory.scratch import Scratch
-from moe_engine.models import approximations
+from moe_engine.models import setting_notes
 from moe_engine.models.base import Model
 from moe_engine.models.weights import load_tensor
 from moe_engine.ops.cpu import CpuOps
@@ -87,6 +88,8 @@ class _Loader:
         ops = CpuOps(ram.memory, scratch, experts, self.kv)
         runner = Runner(model, ops, ram, experts, self._embeddings(plan, ram, experts))
         ram.refill()
+        if self.settings.storage == "kvikio":
+            notes += ("engine.storage = kvikio has no effect on the CPU",)
         return Engine(runner, "cpu", self.settings, plan, (*notes, *self._notes(plan)), ram)
 
     def on_gpu(self) -> Engine:
@@ -107,19 +110,16 @@ class _Loader:
             gpu.close()
             raise
         ram = self._ram_arena(setup.pinned, budget, experts, setup.settle)
-        self._load_trunk(setup.vram, experts)
+        self._load_trunk(setup.vram, experts, setup.vram_reader)
         runner = setup.runner(experts, self._embeddings(plan, ram, experts), ram, plan.context)
         self.progress("setting up the expert tiers", 0.0)
         ram.refill()
         setup.vram.refill()
-        return Engine(runner, gpu.name, self.settings, plan, self._notes(plan), ram, setup.vram)
+        notes = (*setup.notes, *self._notes(plan))
+        return Engine(runner, gpu.name, self.settings, plan, notes, ram, setup.vram)
 
     def _notes(self, plan: Plan) -> tuple[str, ...]:
-        notes = [*plan.notes, *approximations(self.model)]
-        if self.kv.bytes_per_32 < 32:
-            name = self.settings.kv_type
-            notes.append(f"approximate: the KV cache is {name}, below 8 bits (model.kv_type)")
-        return tuple(notes)
+        return (*plan.notes, *setting_notes(self.model, self.settings))
 
     def _ram_budget(self) -> Budget:
         return Budget(
@@ -144,7 +144,9 @@ class _Loader:
         arena.lender = ExpertTier(experts.store, _native.Tier.RAM, pools, memory, cap, settle)
         return arena
 
-    def _load_trunk(self, arena: Arena, experts: HostExperts) -> None:
+    def _load_trunk(
+        self, arena: Arena, experts: HostExperts, direct: VramReader | None = None
+    ) -> None:
         address = arena.allocate("trunk", self.model.weights.nbytes).address
         self.model.weights.load(
             self.disk,
@@ -152,6 +154,7 @@ class _Loader:
             arena.memory,
             address,
             lambda done: self.progress("loading weights", done),
+            direct,
         )
 
     def _embeddings(self, plan: Plan, ram: Arena, experts: HostExperts) -> Embeddings:

@@ -91,18 +91,20 @@ def prompts_ram(model: Model, settings: EngineSettings, context: int, ram_limit:
 
 def _mixer_floats(model: Model) -> int:
     """A bound on one row's activations in a mixer."""
-    return 4 * (model.hidden + max(m.rows for m in model.weights.matrices if m is not model.output))
+    widest = max(m.rows for m in model.weights.matrices if m is not model.output)
+    return max(4 * (model.hidden + widest), 10 * model.hidden if model.draft_head else 0)
 
 
 def _expert_floats(model: Model) -> int:
-    return 4 * model.hidden + model.experts.per_layer + 8 * model.experts.layers[0].up.rows
+    rows = 5 if model.draft_head else 4
+    return rows * model.hidden + model.experts.per_layer + 8 * model.experts.layers[0].up.rows
 
 
 def decode_scratch_bytes(model: Model, pacing: Pacing) -> int:
     splits = pacing.attention_splits * model.heads * (model.head_dim + 8)
     layer = _mixer_floats(model) + _expert_floats(model) * model.experts.used + splits
     head = 3 * model.vocab + 2 * model.hidden  # logits, and the sampler's two lists
-    return 4 * MAX_ROWS * (model.hidden + max(layer, head)) + MIB
+    return 4 * MAX_ROWS * (2 * model.hidden + max(layer, head)) + MIB
 
 
 def pass_scratch_bytes(model: Model, pacing: Pacing, tokens: int) -> int:
@@ -154,6 +156,7 @@ def make_plan(
     on_device = {
         "trunk": round_up(model.weights.nbytes, 2 * MIB),
         "state": round_up(model.state_bytes, 2 * MIB),
+        "drafts": model.draft_tokens * round_up(model.state_bytes, 2 * MIB),
         "scratch": decode_scratch_bytes(model, pacing)
         + pass_scratch_bytes(model, pacing, SMALLEST_PASS),
         "context": kv_bytes(min(asked, LEAST_CONTEXT)),

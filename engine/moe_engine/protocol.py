@@ -15,9 +15,11 @@ import msgspec
 
 Device = Literal["auto", "cpu", "cuda"]
 KvType = Literal["q8_0", "f16", "f32", "q4_0", "tq3"]
+Storage = Literal["auto", "direct", "kvikio"]
 FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
 
 MAX_TOP_LOGPROBS = 20
+MAX_DRAFTS = 7  # with the token before them, they fill a decode step
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,6 +50,9 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     context: int = 65_536
     kv_type: KvType = "q8_0"
     experts_used: int | None = None  # for each token; None is the model's own number
+    experts_required: int | None = None  # of a token's best; the rest are skipped if on disk
+    draft_tokens: int = 0
+    storage: Storage = "auto"
     threads: int | None = None
     read_threads: int | None = None
     upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
@@ -239,6 +244,7 @@ class ExpertStats(Record, frozen=True, kw_only=True):
     vram_hits: int = 0
     ram_hits: int = 0
     disk_hits: int = 0
+    skipped: int = 0  # under `experts_required`; they are no hits
     uploads: int = 0  # RAM hits that the GPU fetched; the CPU computed the other misses
     disk_bytes: int = 0
     disk_seconds: float = 0.0  # with at least one read in flight
@@ -262,6 +268,13 @@ class PromptStats(Record, frozen=True, kw_only=True):
     parkings: int = 0  # times that a request gave up its memory to others
 
 
+class DraftStats(Record, frozen=True, kw_only=True):
+    tokens: int  # the most in a step
+    paying: bool  # False while steps without drafts are faster
+    drafted: int
+    accepted: int
+
+
 class Holding(Record, frozen=True, kw_only=True):
     """A session's checkpoints. Its bytes include pages that other sessions share."""
 
@@ -283,13 +296,14 @@ class Stats(Message, frozen=True, kw_only=True):
     running: int = 0
     queued: int = 0
     warming: bool = False  # free expert slots are still being filled
-    decode_steps: int = 0
+    decode_steps: int = 0  # an accepted draft counts as one more
     decode_rows: int = 0  # the requests in those steps
     decode_seconds: float = 0.0
     decode_disk_seconds: float = 0.0  # of those, with a read in flight
     expert_map: list[bytes] = []  # a layer each, a byte an expert: bit 0 is VRAM, bit 1 RAM
     experts: ExpertStats = ExpertStats()
     prompts: PromptStats = PromptStats()
+    drafts: DraftStats | None = None
     ram_limit: int = 0
     vram_limit: int = 0
     ram_use: dict[str, int] = {}  # bytes by purpose

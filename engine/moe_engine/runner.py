@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_engine.batch import Feed, build_tables, table_bytes
 from moe_engine.embedding import Embeddings
@@ -15,8 +17,17 @@ from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import MAX_ROWS, SHORT_PROMPT_TOKENS, Tensor, Tile
 from moe_engine.planner import CPU_PACING, pass_tokens
 from moe_engine.protocol import EngineSettings, ExpertStats
-from moe_engine.sampling import Draw, Logits, sample
+from moe_engine.sampling import NO_TOKEN, Draw, Logits, sample
 from moe_engine.sequences import Sequence, Sequences
+
+Rows = NDArray[np.float32]
+
+
+class Program(NamedTuple):
+    """What a decode step runs. Its first result is the logits."""
+
+    run: Callable[[Ops, Tensor, list[Tile]], tuple[Tensor, ...]]
+    expert_layers: int
 
 
 class Runner:
@@ -32,7 +43,8 @@ class Runner:
         self.model, self.ops, self.arena = model, ops, arena
         self.experts, self.embeddings = experts, embeddings
         self.sequences = Sequences(arena, model.page_bytes(ops.kv), model.state_bytes)
-        self._logits = Tensor(0, 0, 0)
+        self._step = Program(model.step, len(model.layers))
+        self._results: tuple[Tensor, ...] = ()
 
     def next_pass(self, sequence: Sequence, left: int) -> int:
         """How many of the sequence's `left` unread tokens to give to the next pass."""
@@ -53,7 +65,7 @@ class Runner:
         self.sequences.make_room(feed.sequence, len(feed.tokens))
         ops.decoding, ops.short_prompt = False, whole is not None and whole <= SHORT_PROMPT_TOKENS
         with ops.scratch:
-            x, tiles = self._embed([feed])
+            x, tiles = self._embed(feed)
             self.model.forward(ops, x, tiles, after_layer)
             if on_logits:
                 self._score(x, on_logits)
@@ -67,15 +79,40 @@ class Runner:
             self.sequences.make_room(feed.sequence, len(feed.tokens))
         self._return_scratch()
         self.experts.next_step()
-        self.ops.decoding = True
-        tokens = self._decode(feeds, dict(zip(last_rows, draws, strict=True)))
+        inputs = self.embeddings.look_up([token for feed in feeds for token in feed.tokens])
+        tokens = self._decode(self._step, inputs, feeds, dict(zip(last_rows, draws, strict=True)))
         for feed in feeds:
             feed.sequence.tokens.extend(feed.tokens)
         return tokens
 
+    def draft(self, sequence: Sequence, token: int, count: int) -> list[int]:
+        """Guesses at most `count` tokens that follow this one, which the sequence has yet to read.
+        Its pages must have room for them."""
+        head, hidden, length = self.model.draft_head, self.model.hidden, len(sequence.tokens)
+        assert head and sequence.state
+        summary, guessed = sequence.state.address + head.summary_offset, [token]
+        try:
+            while len(guessed) <= count:
+                rows = self.embeddings.look_up(guessed[-1:])
+                rows = np.vstack([rows, self.ops.memory.read(summary, np.float32, hidden)])
+                feed = Feed(sequence, guessed[-1:])
+                (guess,) = self._decode(Program(head.draft, 1), rows, [feed], {0: Draw()})
+                if guess == NO_TOKEN:
+                    break
+                sequence.tokens.append(guessed[-1])
+                guessed.append(guess)
+                summary = self._results[1].address
+        finally:
+            del sequence.tokens[length:]
+        return guessed[1:]
+
+    def draw(self, row: int, draw: Draw) -> int:
+        """From the step that has just ended."""
+        return sample(self.logits(row), draw)
+
     def logits(self, row: int) -> Logits:
         """Of the step that has just ended."""
-        address = self._logits.slice(row, 1).address
+        address = self._results[0].slice(row, 1).address
         return self.ops.memory.read(address, np.float32, self.model.vocab)
 
     def warm(self) -> bool:
@@ -97,19 +134,27 @@ class Runner:
     def close(self) -> None:
         """Frees what the process's exit would."""
 
-    def _decode(self, feeds: list[Feed], draws: dict[int, Draw]) -> list[int]:
-        with self.ops.scratch:
-            x, tiles = self._embed(feeds)
-            self.model.forward(self.ops, x, tiles)
-            self._logits = self.model.logits(self.ops, x)
-        return [sample(self.logits(row), draw) for row, draw in draws.items()]
+    def _decode(
+        self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]
+    ) -> list[int]:
+        ops = self.ops
+        ops.decoding = True
+        with ops.scratch:
+            x = ops.empty(*inputs.shape)
+            ops.memory.write(x.address, inputs)
+            self._results = program.run(ops, x, self._tiles(feeds))
+        return [self.draw(row, draw) for row, draw in draws.items()]
 
-    def _embed(self, feeds: list[Feed]) -> tuple[Tensor, list[Tile]]:
-        ops, tokens = self.ops, [token for feed in feeds for token in feed.tokens]
+    def _tiles(self, feeds: list[Feed]) -> list[Tile]:
+        rows = sum(len(feed.tokens) for feed in feeds)
         pages = sum(len(feed.sequence.pages) for feed in feeds)
-        address = ops.scratch.take(table_bytes(len(tokens), pages))
+        address = self.ops.scratch.take(table_bytes(rows, pages))
         tables, tiles = build_tables(feeds, address, self.pacing.tile_rows)
-        ops.memory.write(address, tables)
+        self.ops.memory.write(address, tables)
+        return tiles
+
+    def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
+        ops, tokens, tiles = self.ops, feed.tokens, self._tiles([feed])
         x = ops.empty(len(tokens), self.model.hidden)
         for first, rows, _ in tiles:
             ops.memory.write(

@@ -30,6 +30,9 @@ class Draw:
     forced: int | None = None
 
 
+NO_DRAW = Draw(forced=0)  # for a row whose token is not wanted
+
+
 class Sampler:
     """A request's draws. Each depends on the seed and the position, not on the batch."""
 

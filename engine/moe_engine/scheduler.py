@@ -95,6 +95,8 @@ class Scheduler:
             self._cache.drop((drop := self._drops.pop(0)).session)
             self._send(holdings(self._cache, drop.id))
             self._warming = True
+        if self._changes or self._queue or self._parked:
+            self._stepper.drafter.rest()
         while self._changes:
             self._configure(self._changes.pop(0))
         while self._admit():
@@ -247,6 +249,7 @@ class Scheduler:
 
     def _release(self, running: Running) -> None:
         self._running.remove(running)
+        self._stepper.drafter.rest()
         self._cache.close(running.lease, keep=running.sound and not running.forget)
         self._full, self._warming = False, True
 
@@ -293,6 +296,7 @@ class Scheduler:
             expert_map=self._runner.experts.places(),
             experts=self._runner.expert_stats(),
             prompts=msgspec.structs.replace(prompt_stats(self._cache), parkings=self._parkings),
+            drafts=self._stepper.drafter.stats(),
             ram_limit=ram.limit,
             ram_use=ram.use,
             given_back=ram.given_back,

@@ -9,11 +9,12 @@ from functools import partial
 
 from moe_engine.batch import Feed
 from moe_engine.checkpoints.cache import Lease, PromptCache
+from moe_engine.drafts.drafter import Drafter
 from moe_engine.generation import Generation
 from moe_engine.ops.tensors import MAX_ROWS
 from moe_engine.planner import pass_scratch_bytes
 from moe_engine.runner import Runner
-from moe_engine.sampling import Draw, Logits
+from moe_engine.sampling import NO_DRAW, Logits
 
 SHARED_PASS_DIVISOR = 4  # passes are this much shorter while other requests wait for them
 LEAST_SNAPSHOT_GAP = 16  # tokens; reading so few again is quicker than a snapshot
@@ -50,6 +51,7 @@ class Stepper:
 
     def __init__(self, runner: Runner, cache: PromptCache, poll: Callable[[], None]) -> None:
         self._runner, self._cache, self._poll = runner, cache, poll
+        self.drafter = Drafter(runner, self._reclaim)
         self.steps, self.step_seconds = 0, 0.0
         self.step_rows, self.step_disk_seconds = 0, 0.0
 
@@ -86,9 +88,30 @@ class Stepper:
         self._advanced(running)
 
     def step(self, batch: list[Running]) -> None:
+        """Only a request that is alone drafts: several already share a step's cost."""
+        first, drafter, disk = batch[0], self.drafter, self._runner.experts.disk.reader
+        lone = len(batch) == 1 and first.left == 1 and not first.marks
+        drafts = drafter.prepare(first.lease.sequence, first.generation) if lone else 0
+        if not drafts:
+            drafter.rest()
+        start, disk_seconds, done = time.perf_counter(), disk.busy_seconds, first.done
+        if drafts:
+            first.sound = False
+            drafter.step(first.lease.sequence, first.generation, drafts)
+            first.sound = True
+        else:
+            self._step_together(batch)
+        seconds, tokens = time.perf_counter() - start, first.done - done if drafts else 1
+        if lone and bool(drafts) == drafter.governor.drafting:
+            drafter.governor.record(tokens, seconds)
+        self.steps += tokens
+        self.step_rows += len(batch) * tokens
+        self.step_seconds += seconds
+        self.step_disk_seconds += disk.busy_seconds - disk_seconds
+
+    def _step_together(self, batch: list[Running]) -> None:
         """Each request gets a row. Short prompts share the rest."""
-        runner, start = self._runner, time.perf_counter()
-        counts, spare = [], MAX_ROWS - len(batch)
+        runner, counts, spare = self._runner, [], MAX_ROWS - len(batch)
         for running in batch:
             counts.append(count := min(running.left, 1 + spare))
             spare -= count - 1
@@ -100,14 +123,12 @@ class Stepper:
             self._feed(running, count, 0) for running, count in zip(batch, counts, strict=True)
         ]
         draws = [
-            running.generation.draw() if count == running.left else Draw()
+            running.generation.draw() if count == running.left else NO_DRAW
             for running, count in zip(batch, counts, strict=True)
         ]
         for running in batch:
             running.sound = False
-        disk_seconds = runner.experts.disk.reader.busy_seconds
         tokens = runner.step(feeds, draws)
-        self.step_disk_seconds += runner.experts.disk.reader.busy_seconds - disk_seconds
         for running in batch:
             self._advanced(running)
         row = -1
@@ -115,9 +136,6 @@ class Stepper:
             row += count
             if not running.left:
                 running.generation.accept(token, partial(runner.logits, row))
-        self.steps += 1
-        self.step_rows += len(batch)
-        self.step_seconds += time.perf_counter() - start
 
     def _feed(self, running: Running, count: int, spare: int) -> Feed:
         lease, end = running.lease, running.done + count

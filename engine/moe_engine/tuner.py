@@ -31,7 +31,7 @@ class Tuner:
         """Returns notes, or raises UserError before any setting has changed. The `accepted`
         requests must be able to end as they would have; `running` has the lengths in memory."""
         engine, runner = self._engine, self._runner
-        expert_ids(new.suite, len(runner.model.layers), runner.model.experts.per_layer)
+        expert_ids(new.suite, len(runner.model.experts.layers), runner.model.experts.per_layer)
         runner.ops.scratch.trim()
         plan = self._plan(new)
         self._check_context(plan, accepted)

@@ -64,7 +64,7 @@ def serve(connection: Connection) -> None:
     assert isinstance(load, Load)
     confinement = confine(load.settings)
     file = read_gguf(Path(load.settings.model_path))
-    model = build_model(file, load.settings.experts_used)
+    model = build_model(file, load.settings)
     steering = SteeringFactory(Vocabulary.from_gguf(file), model.vocab)
     for key in ("tokens", "merges", "token_type", "scores"):  # 45 MB for Qwen3.6
         file.metadata.pop(f"tokenizer.ggml.{key}", None)

@@ -18,7 +18,9 @@ from moe_engine.sampling import Draw
 def running(path, backend="cpu", file=None, **settings):
     """`backend` is reference, cpu, cuda or emulated. `file` replaces the header at `path`."""
     device = "cuda" if backend in ("cuda", "emulated") else "cpu"
-    model = build_model(file or read_gguf(path))
+    defaults = {"model_path": str(path), "device": device, "cache_dir": kernel_cache()}
+    settings = EngineSettings(**defaults | settings)
+    model = build_model(file or read_gguf(path), settings)
     with contextlib.ExitStack() as stack:
         if backend == "emulated":
             from tests.engine.emulator import emulated_gpu
@@ -31,8 +33,7 @@ def running(path, backend="cpu", file=None, **settings):
                 return ReferenceOps(memory, scratch, experts.layout, kv, str(path))
 
             stack.enter_context(mock.patch("moe_engine.loader.CpuOps", reference_ops))
-        defaults = {"model_path": str(path), "device": device, "cache_dir": kernel_cache()}
-        engine = load_engine(model, EngineSettings(**defaults | settings))
+        engine = load_engine(model, settings)
         stack.callback(engine.runner.close)
         yield engine
 

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from moe_engine.ops.cuda.sampler import DrawPacker, launch_sampler
+from moe_engine.ops.cuda.sampler import DrawPacker, launch_sampler, take_workspace
 from moe_engine.protocol import Sampling
 from moe_engine.sampling import NO_TOKEN, Draw, Sampler, log_probabilities, sample
 from tests.engine.rig import rig
@@ -106,7 +106,8 @@ def test_the_gpu_draws_the_same_tokens(gpu_backend):
             with r.ops.scratch:
                 table = r.place(np.frombuffer(packer.pack(draws[at : at + 8]), np.uint8))
                 out = r.ops.scratch.take(32)
-                launch_sampler(r.ops, r.tensor(logits[at : at + 8]), table, out)
+                rows = r.tensor(logits[at : at + 8])
+                launch_sampler(r.ops, rows, take_workspace(r.ops, rows), table, out)
                 tokens += r.ops.memory.read(out, np.int32, 8).tolist()
     assert tokens[:4] == [NO_TOKEN, 30, 12, NO_TOKEN]
     assert tokens == list(map(sample, logits, draws))

@@ -126,9 +126,9 @@ def test_an_env_file_is_read_and_not_run(home, caplog, encoding, newline):
         "reasoning.budget": 0,
         "model.chat_template_kwargs": {"preserve_thinking": True},
         "model.experts_used": 4,
+        "engine.draft_tokens": 2,
     }
     assert values(load_settings(path, (), {}), expected) == expected
-    assert "SPEC_DRAFT_N_MAX has no effect" in caplog.text
     assert not list(home.rglob("ran"))
 
 

@@ -136,3 +136,16 @@ def test_missing_is_not_zero():
     ]
     durations = [wording.duration(seconds) for seconds in (None, 0.0042, 0.5, 59.7, 7300)]
     assert durations == ["n/a", "4.2 ms", "500 ms", "1m 00s", "2h 01m"]
+
+
+def test_drafts_and_skipped_experts_are_shown_only_where_they_are_on():
+    engine = laptop()["engine"]
+    assert wording.shortcuts(engine) == {}
+    engine["drafts"] = {"tokens": 2, "paying": True, "drafted": 200, "accepted": 125}
+    engine["experts"] |= {"skipped": 3, "vram_hits": 60, "ram_hits": 30, "disk_hits": 7}
+    assert wording.shortcuts(engine) == {
+        "drafts": "2 a step, 62% right",
+        "skipped": "3.0% of experts",
+    }
+    engine["drafts"]["paying"] = False
+    assert wording.shortcuts(engine)["drafts"] == "paused, 62% right"

@@ -36,6 +36,10 @@ def heading(status: Json, width: int, _: int) -> Drawn:
     facts = [(state, GREEN if status["state"] == "ready" else AMBER)]
     if any(note.startswith("approximate") for note in status["notes"]):
         facts.append(("approximate", RED))
+    if any(note.startswith("storage: GPUDirect") for note in status["notes"]):
+        facts.append(("GDS", ""))
+    if any(note.startswith("storage: kvikio") for note in status["notes"]):
+        facts.append(("kvikio", ""))
     if status["restarts"]:
         facts.append((f"restarts {status['restarts']}", RED))
     if status["device"]:
@@ -58,6 +62,10 @@ def speed(kind: str, status: Json, width: int, height: int) -> Drawn:
         title = Text.assemble(kind, (f" last {wording.speed(last)}", FAINT))
     if peak:
         title.append(f"  peak {peak:,.0f}", FAINT)
+    if kind == "decode" and status["engine"]:
+        shown = [pair(*item) for item in wording.shortcuts(status["engine"]).items()]
+        lines = flow(shown, width) if shown else []
+        return title, lines + graph(figures["history"], width, max(height - len(lines), 1), colour)
     return title, graph(figures["history"], width, height, colour)
 
 

@@ -126,7 +126,9 @@ void Cpu::route(int* experts, float* weights, const float* logits, int rows, int
 }
 
 void Cpu::attention(const Attention& a, float* queries) {
-    for_rows(a.count, a.heads * a.dim, [&](int r) { kernels.prepare_attention(a, r, queries); });
+    for_rows(a.count, (a.heads + a.kv_heads) * a.dim,
+             [&](int r) { kernels.prepare_attention(a, r, queries); });
+    if (!a.heads) return;
     int most = MAX_QUERIES / (a.heads / a.kv_heads);
     for (int r = 0, rows; r < a.count; r += rows) {
         rows = std::min<int>(most, a.rows[r].after + 1);

@@ -1,6 +1,7 @@
 #include "experts/compute.h"
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <numeric>
 
@@ -32,6 +33,17 @@ void Choices::assign(int first_expert, int expert_count, const int* chosen, int 
     }
 }
 
+int Choices::drop(const std::function<bool(const Choice&)>& unwanted) {
+    const int dropped = std::erase_if(all, unwanted);
+    int* next = pairs_.data();  // the rest stay side by side
+    for (Choice& choice : all) {
+        std::memmove(next, choice.pairs.data(), choice.pairs.size_bytes());
+        choice.pairs = {next, choice.pairs.size()};
+        next += choice.pairs.size();
+    }
+    return dropped;
+}
+
 std::vector<int> experts_of(std::span<const Choice> choices) {
     std::vector<int> experts;
     for (const Choice& choice : choices) experts.push_back(choice.expert);
@@ -50,11 +62,24 @@ static std::span<const Choice> take_wave(std::span<const Choice>& left) {
     return wave;
 }
 
+void ExpertCompute::skip_tail(Choices& choices, const float* weights) {
+    if (required_ >= used_) return;
+    auto in_tail = [&](int pair) {
+        const float* row = weights + pair / used_ * used_;
+        return std::count_if(row, row + used_, [&](float w) { return w > weights[pair]; }) >=
+               required_;
+    };
+    skipped += choices.drop([&](const Choice& c) {
+        return !store_.cached(c.expert) && std::ranges::all_of(c.pairs, in_tail);
+    });
+}
+
 void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, const int* chosen,
                                 const float* weights, float scale, bool decoding) {
     const int first = layer * store_.experts_per_layer,
               hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, chosen, rows * used_);
+    if (decoding) skip_tail(choices_, weights);
     if (decoding)
         for (const Choice& choice : choices_.all)
             store_.count_hit(choice.expert), store_.cache.touch(choice.expert);
@@ -88,8 +113,7 @@ int ExpertCompute::compute_some(const std::vector<int>& experts, const float* u,
     cpu_.pool.wake();
     const int count = store_.experts_per_layer;
     choices_.assign(experts[0] / count * count, count, chosen, rows * used_);
-    std::erase_if(choices_.all,
-                  [&](const Choice& c) { return !std::ranges::binary_search(experts, c.expert); });
+    choices_.drop([&](const Choice& c) { return !std::ranges::binary_search(experts, c.expert); });
     set_input(u, rows, store_.layout(experts[0]).parts[0].width);
     compute(choices_.all, out);
     int pairs = 0;

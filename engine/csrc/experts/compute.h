@@ -1,5 +1,6 @@
 // Routed experts on CPU threads, straight from their RAM slots.
 #pragma once
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Choice {
 class Choices {
 public:
     void assign(int first_expert, int expert_count, const int* chosen, int pair_count);
+    int drop(const std::function<bool(const Choice&)>& unwanted);  // gives their number
     std::vector<Choice> all;
 
 private:
@@ -28,7 +30,11 @@ std::vector<int> experts_of(std::span<const Choice> choices);
 
 class ExpertCompute {
 public:
-    ExpertCompute(Cpu& cpu, ExpertStore& store, int used) : cpu_(cpu), store_(store), used_(used) {}
+    ExpertCompute(Cpu& cpu, ExpertStore& store, int used, int required)
+        : cpu_(cpu), store_(store), used_(used), required_(required) {}
+
+    // Drops the experts that are in neither tier, unless they are among a row's `required` best.
+    void skip_tail(Choices& choices, const float* weights);
 
     // The whole layer without a GPU: x += scale * weight * expert(u), in the experts' order.
     void add_experts(int layer, float* x, const float* u, int rows, const int* chosen,
@@ -47,7 +53,7 @@ public:
 
     double seconds = 0;  // spent computing, without the waits for the disk
     u64 bytes = 0;       // of the experts computed in that time
-    u64 decode_bytes = 0;
+    u64 decode_bytes = 0, skipped = 0;
     double decode_seconds = 0;
 
 private:
@@ -61,7 +67,7 @@ private:
 
     Cpu& cpu_;
     ExpertStore& store_;
-    int used_;
+    int used_, required_;
     Choices choices_;
     Activations input_, middle_;
     std::vector<Input> gathered_;

@@ -76,6 +76,7 @@ void ExpertService::serve_layer() {
     const int first = box_.layer * store_.experts_per_layer,
               hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, box_.experts, rows_ * used_);
+    compute_.skip_tail(choices_, box_.weights);
     for (const Choice& choice : choices_.all) store_.count_hit(choice.expert);
     // Nothing is evicted between here and the next request, by when the GPU is done with its slots.
     Lease lease(store_, experts_of(choices_.all));
@@ -108,6 +109,7 @@ void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
     ExpertCache& cache = store_.cache;
     Plan& plan = box_.plan;
     u32 jobs = 0;
+    std::fill_n(plan.cpu_result, rows_ * used_, SKIPPED);
     auto add_job = [&](const Choice& choice, u64 source) {
         Job& job = plan.jobs[jobs++];
         job.slot = (u8*)store_.address(VRAM, choice.expert).own;

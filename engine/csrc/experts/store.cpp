@@ -47,7 +47,7 @@ void ExpertStore::count_hit(int expert) {
 void ExpertStore::acquire(const std::vector<int>& experts) {
     for (int expert : experts) cache.hold(expert);
     for (int expert : experts) {
-        if (cache.slot(VRAM, expert) != NO_SLOT || cache.slot(RAM, expert) != NO_SLOT) continue;
+        if (cached(expert)) continue;
         if (cache.admit(RAM, expert) == NO_SLOT) {
             release(experts);
             throw std::logic_error("more experts are held than RAM has slots");

@@ -52,6 +52,9 @@ public:
     u32 part_offset(int expert, int part) const;
     Matrix matrix_in_ram(int expert, int part) const;
 
+    bool cached(int expert) const {
+        return cache.slot(VRAM, expert) != NO_SLOT || cache.slot(RAM, expert) != NO_SLOT;
+    }
     void count_hit(int expert);  // where decoding found it
 
     // Holds these experts, and starts to read those that are in neither tier.

@@ -25,6 +25,10 @@ def numbers_key(model: Model, kv_type: str, device: str) -> bytes:
         fd, header_bytes = stream.fileno(), offsets[0]
         status = os.fstat(fd)
         settings = f"{LAYOUT_VERSION} {kv_type} {model.experts.used} {device}"
+        if model.experts.required < model.experts.used:
+            settings += f" required={model.experts.required}"
+        if model.draft_head:
+            settings += " drafts"
         digest = hashlib.sha256(f"{settings} {status.st_size} {status.st_mtime_ns}\n".encode())
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
         for start in range(0, header_bytes, HEADER_PIECE_BYTES):

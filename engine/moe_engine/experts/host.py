@@ -31,7 +31,7 @@ class HostExperts:
         self.cpu = _native.Cpu(settings.threads or auto_threads, "")
         self.store = layout.create_store(disk.reader)
         self.cache = self.store.cache
-        self.compute = _native.ExpertCompute(self.cpu, self.store, layout.used)
+        self.compute = _native.ExpertCompute(self.cpu, self.store, layout.used, layout.required)
         self.tracer, self._learned = Tracer(layout, self.store), learned
         self._prefer(settings.suite)
 
@@ -82,6 +82,7 @@ class HostExperts:
             vram_hits=vram_hits,
             ram_hits=ram_hits,
             disk_hits=disk_hits,
+            skipped=self.compute.skipped,
             disk_bytes=self.disk.reader.bytes_read,
             disk_seconds=self.disk.reader.busy_seconds,
             cpu_bytes=self.compute.decode_bytes,

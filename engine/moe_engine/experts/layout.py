@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,14 @@ class LayerExperts:
     def parts(self) -> tuple[Part, Part, Part]:
         return self.gate, self.up, self.down
 
+    def places(self, expert: int) -> Iterator[tuple[int, int, int]]:
+        """For each part, where it starts in the file and in a slot, and its bytes."""
+        at = 0
+        for part in self.parts:
+            offset = part.offset + expert * part.stride
+            yield offset, at + offset % SECTOR, part.nbytes
+            at += part.slot_bytes
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
@@ -82,6 +90,7 @@ class Pool:
 class ExpertLayout:
     def __init__(self, layers: Sequence[LayerExperts], per_layer: int, used: int) -> None:
         self.layers, self.per_layer, self.used = layers, per_layer, used
+        self.required = used  # of a token's best experts; decoding skips others that are on disk
         self.working_slots = min(per_layer, max(STREAMED_EXPERTS, MAX_ROWS * used))
         sizes = [layer.slot_bytes for layer in layers]
         self.pools = []

@@ -18,9 +18,11 @@ struct Job {
     u8 pairs[MAX_ROWS];
 };
 
+constexpr u8 SKIPPED = 255;
+
 struct Plan {
     u32 job_count, upload_count, cpu_pair_count, unused;
-    u8 cpu_result[MAX_PAIRS];  // by pair: 1 + its row among the CPU's results, or 0
+    u8 cpu_result[MAX_PAIRS];  // by pair: 1 + its row among the CPU's results, 0, or SKIPPED
     Job jobs[MAX_PAIRS];       // uploads first
 };
 
@@ -31,6 +33,7 @@ struct Mailbox {
     u32 upload_nanoseconds;  // that the previous layer's uploads took
     u32 timed_out;
     int experts[MAX_PAIRS];
+    float weights[MAX_PAIRS];
 
     alignas(128) u32 planned;  // from here on the host writes
     alignas(128) u32 computed;

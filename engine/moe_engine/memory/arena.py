@@ -81,6 +81,11 @@ class Arena:
         self.memory.free(block)
         self.reserve(self._purposes.pop(block.address), -block.nbytes)
 
+    def swap_purposes(self, a: Block, b: Block) -> None:
+        assert a.nbytes == b.nbytes
+        purposes = self._purposes
+        purposes[a.address], purposes[b.address] = purposes[b.address], purposes[a.address]
+
     def resize(self, limit: int) -> None:
         """The lender takes or gives the difference, which must be available."""
         self.limit, self._has_slack = limit, True

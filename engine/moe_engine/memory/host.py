@@ -20,7 +20,8 @@ HUGE_PAGE = 2 * MIB
 def view(address: int, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     """Valid for as long as the block is."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+    buffer = memoryview((ctypes.c_char * nbytes).from_address(address))
+    return np.frombuffer(buffer, dtype).reshape(shape)
 
 
 class HostMemory(Memory):

@@ -9,6 +9,8 @@ from moe_engine.gguf_file import GgufFile
 from moe_engine.models.base import Model, read_size
 from moe_engine.models.granitemoe import GraniteMoe
 from moe_engine.models.qwen35moe import Qwen35Moe
+from moe_engine.ops.tensors import KV_FORMATS
+from moe_engine.protocol import EngineSettings
 
 OWN_EXPERTS_USED = "moe-gateway.expert_used_count"
 ARCHITECTURES: dict[str, Callable[[GgufFile], Model]] = {
@@ -17,23 +19,46 @@ ARCHITECTURES: dict[str, Callable[[GgufFile], Model]] = {
 }
 
 
-def build_model(file: GgufFile, experts_used: int | None = None) -> Model:
+def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model:
     if file.architecture not in ARCHITECTURES:
         raise UserError(
             f"{file.path} has the unsupported architecture {file.architecture!r}; choose a model "
             f"of one of these: {', '.join(ARCHITECTURES)}"
         )
-    if experts_used:
+    settings = settings or EngineSettings(model_path=str(file.path))
+    if used := settings.experts_used:
         own = read_size(file, "expert_used_count")
-        if experts_used > own:
-            raise UserError(f"model.experts_used is {experts_used}; use 1 to the model's {own}")
+        if used > own:
+            raise UserError(f"model.experts_used is {used}; use 1 to the model's {own}")
         key = f"{file.architecture}.expert_used_count"
-        file.metadata.update({key: experts_used, OWN_EXPERTS_USED: own})
-    return ARCHITECTURES[file.architecture](file)
+        file.metadata.update({key: used, OWN_EXPERTS_USED: own})
+    model = ARCHITECTURES[file.architecture](file)
+    if settings.draft_tokens:
+        model.enable_drafts(settings.draft_tokens)
+    if (required := settings.experts_required or model.experts.used) > model.experts.used:
+        raise UserError(
+            f"model.experts_required is {required}; use 1 to the {model.experts.used} that each "
+            "token uses"
+        )
+    model.experts.required = required
+    return model
 
 
-def approximations(model: Model) -> tuple[str, ...]:
-    used = model.experts.used
+def setting_notes(model: Model, settings: EngineSettings) -> list[str]:
+    """On the settings that approximate, and on those that this model cannot follow."""
+    used, required = model.experts.used, model.experts.required
     own = model.file.value(OWN_EXPERTS_USED, int, used)
-    note = f"approximate: each token uses {used} of its {own} experts (model.experts_used)"
-    return (note,) if used < own else ()
+    notes = []
+    if used < own:
+        notes.append(f"each token uses {used} of its {own} experts (model.experts_used)")
+    if required < used:
+        notes.append(
+            f"experts past a token's best {required} are skipped when they are on the SSD "
+            "(model.experts_required)"
+        )
+    if KV_FORMATS[settings.kv_type].bytes_per_32 < 32:
+        notes.append(f"the KV cache is {settings.kv_type}, below 8 bits (model.kv_type)")
+    notes = [f"approximate: {note}" for note in notes]
+    if settings.draft_tokens and not model.draft_head:
+        notes.append("engine.draft_tokens has no effect, because this file has no MTP block")
+    return notes

@@ -12,6 +12,7 @@ import numpy as np
 from moe_engine.errors import UserError
 from moe_engine.experts.layout import ExpertLayout, find_experts
 from moe_engine.gguf_file import GgufFile
+from moe_engine.models.draft_head import DraftHead
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import MAX_USED, KvFormat, Matrix, Tensor, Tile
@@ -29,6 +30,8 @@ class Model(ABC):
 
     embedding_scale = 1.0
     logit_scale = 1.0
+    draft_head: DraftHead | None = None
+    draft_tokens = 0
 
     def __init__(self, file: GgufFile, layers: int, expert_width: int) -> None:
         self.file, self.weights = file, Weights(file)
@@ -69,6 +72,18 @@ class Model(ABC):
     @abstractmethod
     def build_layer(self, index: int) -> tuple[Mixer, FeedForward]: ...
 
+    def build_draft_head(self) -> DraftHead | None:
+        """Its experts are those of the block after the last layer."""
+        return None
+
+    def enable_drafts(self, tokens: int) -> None:
+        """Without a head in the file it does nothing."""
+        if head := self.build_draft_head():
+            self.draft_head, self.draft_tokens, old = head, tokens, self.experts
+            shape = old.per_layer, self.hidden, old.layers[0].up.rows
+            own = find_experts(self.file, len(self.layers), *shape)
+            self.experts = ExpertLayout([*old.layers, own], old.per_layer, old.used)
+
     def forward(
         self,
         ops: Ops,
@@ -78,6 +93,8 @@ class Model(ABC):
     ) -> None:
         """Turns embeddings into final residuals in place. A layer sees every row before the next
         layer starts, so that each expert is fetched once."""
+        head = self.draft_head
+        tokens = head.tokens(ops, x) if head else x
         for index, (mix, feed_forward) in enumerate(self.layers):
             for tile in tiles:
                 with ops.scratch:
@@ -86,6 +103,12 @@ class Model(ABC):
                 feed_forward(ops, x)
             if after_layer:
                 after_layer(index)
+        if head:
+            head.follow(ops, tokens, x, tiles)
+
+    def step(self, ops: Ops, x: Tensor, tiles: Sequence[Tile]) -> tuple[Tensor, ...]:
+        self.forward(ops, x, tiles)
+        return (self.logits(ops, x),)
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
         u = ops.norm(x, self.output_norm, self.epsilon)

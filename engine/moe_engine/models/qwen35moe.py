@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from moe_engine.gguf_file import GgufFile
 from moe_engine.models.base import FeedForward, Mixer, Model, read_size
+from moe_engine.models.draft_head import DraftHead, HeadBlock
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import (
     CONV_TAPS,
@@ -24,10 +27,18 @@ class Qwen35Moe(Model):
 
     def build_layer(self, index: int) -> tuple[Mixer, FeedForward]:
         attends = (index + 1) % self.size("full_attention_interval", 4) == 0
-        build_mixer = self._attention if attends else self._delta_net
-        return build_mixer(f"blk.{index}"), self._experts(index)
+        name = f"blk.{index}"
+        return self._attention(name)[1] if attends else self._delta_net(name), self._experts(index)
 
-    def _attention(self, name: str) -> Mixer:
+    def build_draft_head(self) -> DraftHead | None:
+        index = len(self.layers)
+        if f"blk.{index}.nextn.eh_proj.weight" not in self.file.tensors:
+            return None
+        block = HeadBlock(*self._attention(f"blk.{index}"), self._experts(index))
+        return DraftHead(self, f"blk.{index}.nextn", block)
+
+    def _attention(self, name: str) -> tuple[Mixer, Mixer]:
+        """One that only stores keys and values, and the whole mixer."""
         w, hidden, dim = self.weights, self.hidden, self.head_dim
         norm = w.floats(f"{name}.attn_norm.weight", hidden)
         q = w.matrix(f"{name}.attn_q.weight", 2 * self.heads * dim, hidden)
@@ -48,11 +59,15 @@ class Qwen35Moe(Model):
             epsilon=self.epsilon,
         )
 
+        def store_kv(ops: Ops, x: Tensor, tile: Tile) -> None:
+            key, value = ops.linear(ops.norm(x, norm, self.epsilon), k, v)
+            ops.attention(Tensor(0, x.rows, 0), key, value, replace(attention, heads=0), tile)
+
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
             query, key, value = ops.linear(ops.norm(x, norm, self.epsilon), q, k, v)
             ops.add_linear(x, ops.attention(query, key, value, attention, tile), output)
 
-        return mix
+        return store_kv, mix
 
     def _delta_net(self, name: str) -> Mixer:
         w, hidden = self.weights, self.hidden

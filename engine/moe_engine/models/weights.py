@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from moe_engine.disk import Disk
 from moe_engine.formats import F32
+from moe_engine.gds import VramReader
 from moe_engine.gguf_file import GgufFile, TensorInfo
 from moe_engine.memory.base import Memory, round_up
 from moe_engine.ops.tensors import Matrix
@@ -46,17 +47,25 @@ class Weights:
         return self._declare(Matrix(F32, 1, len(values)), values)
 
     def load(
-        self, disk: Disk, cpu: Any, memory: Memory, address: int, progress: Callable[[float], None]
+        self,
+        disk: Disk,
+        cpu: Any,
+        memory: Memory,
+        address: int,
+        progress: Callable[[float], None],
+        direct: VramReader | None = None,
     ) -> None:
         start, total = address, self.nbytes
         for matrix, source in self._sources.items():
             matrix.address = address
             if not isinstance(source, TensorInfo):
                 memory.write(address, source)
-            elif source.format == matrix.format:
-                load_tensor(disk, source, memory, address)
-            else:
+            elif source.format != matrix.format:
                 memory.write(address, _as_floats(disk, cpu, source))
+            elif direct:
+                direct.read([(address, source.offset, source.nbytes)])
+            else:
+                load_tensor(disk, source, memory, address)
             address += _room(matrix)
             progress((address - start) / total)
 

@@ -57,7 +57,15 @@ class Ops(ABC):
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
-        """Stores the keys and values in their pages, then attends causally."""
+        """Stores the keys and values in their pages, then attends causally with any heads."""
+
+    @abstractmethod
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        """Side by side. They have one shape."""
+
+    @abstractmethod
+    def delay(self, x: Tensor, state_offset: int, tile: Tile) -> Tensor:
+        """Gives each row the one before it in its sequence. Advances the rows' state."""
 
     @abstractmethod
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:

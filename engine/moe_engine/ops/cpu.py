@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from moe_engine.batch import read_rows
 from moe_engine.experts.host import HostExperts
 from moe_engine.memory.base import Memory
+from moe_engine.memory.host import view
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import (
@@ -23,6 +26,10 @@ from moe_engine.ops.tensors import (
 )
 
 ROWS_AT_ONCE = 128  # their rounded activations stay in L2
+
+
+def _floats(x: Tensor) -> NDArray[np.float32]:
+    return view(x.address, np.float32, x.rows, x.width)
 
 
 class CpuOps(Ops):
@@ -67,6 +74,20 @@ class CpuOps(Ops):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
         out, queries = (self.empty(q.rows, layer.heads * layer.dim) for _ in range(2))
         self._cpu.attention(self._attention_fields(out, q, k, v, layer, tile), queries.address)
+        return out
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        out = self.empty(left.rows, 2 * left.width)
+        np.concatenate([_floats(left), _floats(right)], 1, out=_floats(out))
+        return out
+
+    def delay(self, x: Tensor, state_offset: int, tile: Tile) -> Tensor:
+        out, nbytes = self.empty(x.rows, x.width), 4 * x.width
+        for r, (*_, state, snapshot) in enumerate(read_rows(tile)):
+            new, kept = x.slice(r, 1).address, state + state_offset
+            self.memory.copy([(out.slice(r, 1).address, kept, nbytes), (kept, new, nbytes)])
+            if snapshot:
+                self.memory.copy([(snapshot + state_offset, new, nbytes)])
         return out
 
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:

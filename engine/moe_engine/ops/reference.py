@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from moe_engine.batch import read_rows
 from moe_engine.experts.layout import ExpertLayout, Part
 from moe_engine.formats import Format
 from moe_engine.memory.base import Memory
@@ -47,12 +48,6 @@ def _weights(m: Matrix) -> torch.Tensor:
 
 def _rms_norm(x: torch.Tensor, weight: Matrix, epsilon: float) -> torch.Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * _weights(weight)[0]
-
-
-def _rows(tile: Tile) -> list[list[int]]:
-    """Position, rows before, rows after, page table, state, snapshot."""
-    rows: list[list[int]] = view(tile.table, np.int64, tile.rows, 6).tolist()
-    return rows
 
 
 def _rotate(x: torch.Tensor, positions: torch.Tensor, layer: Attention) -> torch.Tensor:
@@ -102,8 +97,8 @@ class ReferenceOps(Ops):
         return self._result(functional.silu(_floats(*gate)) * _floats(*up))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
-        rows, dim, kv_heads = _rows(tile), layer.dim, layer.kv_heads
-        heads = _floats(*q).view(q.rows, layer.heads, -1, dim)
+        rows, dim, kv_heads = read_rows(tile), layer.dim, layer.kv_heads
+        heads = _floats(*q).view(q.rows, layer.heads, 1 + layer.gated, dim)
         queries, keys = heads[:, :, 0], _floats(*k).view(-1, kv_heads, dim)
         if layer.q_norm and layer.k_norm:
             queries = _rms_norm(queries, layer.q_norm, layer.epsilon)
@@ -120,7 +115,7 @@ class ReferenceOps(Ops):
         for r, (position, before, after, table, _, _) in enumerate(rows):
             for i, vector in enumerate(new[r]):
                 kv_tile(table, position, i).store(position % PAGE_TOKENS, vector)
-            if after:
+            if after or not layer.heads:
                 continue
             starts = range(0, position + 1, PAGE_TOKENS)
             stored = torch.stack([
@@ -131,12 +126,25 @@ class ReferenceOps(Ops):
             scores = layer.scale * queries[own].transpose(0, 1) @ stored[: layer.heads].mT
             scores.masked_fill_(torch.arange(position + 1) > positions[own, None], -torch.inf)
             outs.append((scores.softmax(-1) @ stored[layer.heads :]).transpose(0, 1))
+        if not outs:
+            return q
         out = torch.cat(outs)
         return self._result(out * heads[:, :, 1].sigmoid() if layer.gated else out)
 
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._result(torch.cat([_floats(*left), _floats(*right)], 1))
+
+    def delay(self, x: Tensor, state_offset: int, tile: Tile) -> Tensor:
+        outs = []
+        for new, (*_, state, snapshot) in zip(_floats(*x), read_rows(tile), strict=True):
+            outs.append(_floats(state + state_offset, x.width).clone())
+            for address in filter(None, (state, snapshot)):
+                _floats(address + state_offset, x.width).copy_(new)
+        return self._result(torch.stack(outs))
+
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:
         outs, taps = [], _weights(layer.taps).T
-        for new, (*_, state, snapshot) in zip(_floats(*x), _rows(tile), strict=True):
+        for new, (*_, state, snapshot) in zip(_floats(*x), read_rows(tile), strict=True):
             history = _floats(state + layer.state_offset, CONV_TAPS - 1, x.width)
             window = torch.cat([history, new[None]])
             outs.append(functional.silu((window * taps).sum(0)))
@@ -149,7 +157,7 @@ class ReferenceOps(Ops):
         self, qkv: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaRule, tile: Tile
     ) -> Tensor:
         sizes = [layer.key_heads, layer.key_heads, layer.value_heads]
-        q, k, v = _floats(*qkv).view(qkv.rows, -1, DELTA_DIM).split(sizes, 1)
+        q, k, v = torch.split(_floats(*qkv).view(qkv.rows, -1, DELTA_DIM), sizes, 1)
         key_head = torch.arange(layer.value_heads) % layer.key_heads
         q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + layer.epsilon) for t in (q, k))
         q, k = q[:, key_head] / DELTA_DIM**0.5, k[:, key_head]
@@ -158,7 +166,7 @@ class ReferenceOps(Ops):
         )
         rate = _floats(*beta).sigmoid()
         outs = []
-        for r, (*_, state, snapshot) in enumerate(_rows(tile)):
+        for r, (*_, state, snapshot) in enumerate(read_rows(tile)):
             s = _floats(state + layer.state_offset, layer.value_heads, DELTA_DIM, DELTA_DIM)
             s *= keep[r, :, None, None]
             change = rate[r, :, None] * (v[r] - (s * k[r, :, None]).sum(-1))

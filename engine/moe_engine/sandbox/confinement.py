@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from moe_engine import gds
 from moe_engine.checkpoints.envelope import make_private_folder
 from moe_engine.errors import UserError
 from moe_engine.protocol import EngineSettings
@@ -26,7 +27,11 @@ def confine(settings: EngineSettings) -> list[str]:
             make_private_folder(folder)
     if settings.cache_dir:  # the driver's default is ~/.nv
         os.environ["CUDA_CACHE_PATH"] = str(Path(settings.cache_dir, "cuda"))
+        os.environ["CUFILE_LOGFILE_PATH"] = str(Path(settings.cache_dir, "cufile.log"))
     gpu_worked = settings.device != "cpu" and cuda.load_libraries() and cuda.starts_in_a_child()
+    if gpu_worked and gds.wanted(settings):
+        with contextlib.suppress(gds.Unavailable):  # `open_vram_reader` explains it
+            gds.import_kvikio()
     if (others := len(os.listdir("/proc/self/task")) - 1) > 0:
         log.warning("%d threads that a library has started are outside the sandbox", others)
 

@@ -15,7 +15,7 @@ from moe_engine.sandbox.landlock import DEVICE, EDIT, OWN, READ, Access
 from moe_engine.sandbox.seccomp import Refusal
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/nix/store", "/proc", "/sys")
-_SETTINGS = ("/etc/ld.so.cache", "/etc/localtime", "/etc/nvidia")
+_SETTINGS = ("/etc/ld.so.cache", "/etc/localtime", "/etc/nvidia", "/etc/cufile.json")
 _DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dxg")  # dxg is WSL's GPU
 
 # fmt: off

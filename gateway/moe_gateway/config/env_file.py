@@ -24,6 +24,7 @@ VARIABLES: dict[str, foreign.Target] = {
     "MOE_PINNED_CACHE_MIB": ("cache.experts_ram", foreign.mebibytes),
     "CACHE_RAM_MIB": ("cache.prompts_ram", foreign.mebibytes),
     "GDS_READ_THREADS": ("engine.read_threads", foreign.count),
+    "SPEC_DRAFT_N_MAX": ("engine.draft_tokens", foreign.drafts),
     "REASONING": ("reasoning.mode", str),
     "REASONING_BUDGET": ("reasoning.budget", str),
     "CHAT_TEMPLATE_KWARGS": ("model.chat_template_kwargs", str),
@@ -63,9 +64,6 @@ def from_env_file(path: Path, text: str, environment: Mapping[str, str]) -> Iter
     for name in unused:
         for near in difflib.get_close_matches(name.upper(), VARIABLES, 1, cutoff=0.8):
             log.warning("%s: %s is ignored; did you mean %s?", path, name, near)
-    if values.get("SPEC_DRAFT_N_MAX", "0") not in ("", "0"):
-        unused.remove("SPEC_DRAFT_N_MAX")
-        log.info("%s: SPEC_DRAFT_N_MAX has no effect, because there is no drafting", path)
     if unused:
         log.info("%s: ignoring %s", path, ", ".join(unused))
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from moe_engine.errors import UserError
+from moe_engine.protocol import MAX_DRAFTS
 from moe_gateway.config.assignment import Assignment
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ def count(value: str) -> str:
     return "auto" if value in ("0", "-1") else value
 
 
+def drafts(value: str) -> str:
+    return str(MAX_DRAFTS) if value.isdecimal() and float(value) > MAX_DRAFTS else value
+
+
 def _spread(table: dict[str, Target]) -> dict[str, Target]:
     return {flag: target for flags, target in table.items() for flag in flags.split()}
 
@@ -39,6 +44,7 @@ HONOURED = _spread(
         "--moe-cache-mib --moe-gpu-cache-mib": ("cache.experts_vram", mebibytes),
         "--moe-pinned-cache-mib": ("cache.experts_ram", mebibytes),
         "-cram --cache-ram": ("cache.prompts_ram", mebibytes),
+        "--spec-draft-n-max": ("engine.draft_tokens", drafts),
         "-rea --reasoning": ("reasoning.mode", str),
         "--reasoning-budget": ("reasoning.budget", str),
         "--chat-template-kwargs": ("model.chat_template_kwargs", str),
@@ -60,7 +66,7 @@ _IGNORED = {
         "--cont-batching --no-cont-batching -dsm --dstorage-moe-prefetch"
     ),
     "that is always on": "--metrics --cache-prompt --cache-reuse= --reasoning-format=",
-    "there is no drafting": "--spec-type= --spec-draft-n-max= --spec-draft-p-min=",
+    "--spec-draft-n-max alone turns on MTP drafts": "--spec-type= --spec-draft-p-min=",
 }
 _ARITY = {
     flag.rstrip("=?"): (flag[-1], why) for why, flags in _IGNORED.items() for flag in flags.split()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from moe_engine.protocol import Device, EngineSettings, KvType
+from moe_engine.protocol import MAX_DRAFTS, Device, EngineSettings, KvType, Storage
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import exact_size, parse_size
 from moe_gateway.json_input import parse_json
@@ -99,6 +99,7 @@ class ModelSection(Section):
     context: Annotated[int, Field(ge=16, le=1 << 24)] = 65_536
     kv_type: Annotated[KvType, Word] = "q8_0"
     experts_used: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
+    experts_required: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     chat_template: FileName = ""
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_table)] = {}
 
@@ -122,6 +123,8 @@ class EngineSection(Section):
     idle_timeout: Annotated[float, BeforeValidator(_duration)] = 0  # seconds; 0 is never
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     read_threads: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, Auto] = None
+    draft_tokens: Annotated[Whole, Field(ge=0, le=MAX_DRAFTS)] = 0
+    storage: Annotated[Storage, Word] = "auto"
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
 
@@ -181,6 +184,9 @@ class Settings(Section):
             learned_dir=str(folders.cache_dir() / "suites"),
             context=self.model.context,
             experts_used=self.model.experts_used,
+            experts_required=self.model.experts_required,
+            draft_tokens=self.engine.draft_tokens,
+            storage=self.engine.storage,
             read_threads=self.engine.read_threads,
             kv_type=self.model.kv_type,
             threads=self.engine.threads,

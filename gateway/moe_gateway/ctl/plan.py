@@ -47,9 +47,10 @@ def plan(
     rates = {path: _positive(f"--{path}-rate", text) for path, text in stated.items() if text}
     sizes = _positive("--ram", ram) if ram else None, flag_size("--vram", vram) if vram else None
     with _model_file(settings.model.path) as path:
-        loaded = build_model(read_gguf(path), settings.model.experts_used)
+        for_engine = settings.for_engine(str(path), 0)
+        loaded = build_model(read_gguf(path), for_engine)
         hardware = find_hardware(settings, *sizes, rates, path, _running_engine())
-    placement = place(loaded, settings.for_engine(str(path), 0), hardware)
+    placement = place(loaded, for_engine, hardware)
     forecast = report.describe(path.stem, loaded, placement, hardware)
     if as_json:
         return print(json.dumps(forecast, indent=2))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from moe_engine.errors import UserError
 from moe_engine.loader import RAM_HEADROOM
 from moe_engine.memory.base import MIB, round_up
+from moe_engine.models import setting_notes
 from moe_engine.models.base import Model
 from moe_engine.ops.tensors import KV_FORMATS, PAGE_TOKENS
 from moe_engine.planner import (
@@ -80,7 +81,8 @@ def place(model: Model, settings: EngineSettings, hardware: Hardware) -> Placeme
         "grammars": grammars,
     }
     passes = -(-tokens // per_pass)
-    return Placement(plan, notes + plan.notes, tokens, vram, ram, disk, lent, passes, per_token)
+    notes += (*plan.notes, *setting_notes(model, settings))
+    return Placement(plan, notes, tokens, vram, ram, disk, lent, passes, per_token)
 
 
 def _choose_device(

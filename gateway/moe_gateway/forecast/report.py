@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moe_engine.memory.base import mebibytes
-from moe_engine.models import approximations
 from moe_engine.models.base import Model
 from moe_gateway.forecast.hardware import Hardware
 from moe_gateway.forecast.placement import Placement
@@ -15,12 +14,22 @@ Json = dict[str, Any]
 
 _TIERS = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
 _NAMES = _TIERS | {"bus": "bus", "gpu": "GPU", "cpu": "CPU"}
-_PURPOSES = ("runtime", "CUDA", "trunk", "embeddings", "state", "context", "scratch", "experts")
+_PURPOSES = (
+    "runtime",
+    "CUDA",
+    "trunk",
+    "embeddings",
+    "state",
+    "drafts",
+    "context",
+    "scratch",
+    "experts",
+)
 
 
 def describe(name: str, model: Model, placement: Placement, hardware: Hardware) -> Json:
     plan, layout = placement.plan, model.experts
-    speed, total = estimate(model, placement, hardware.rates), len(model.layers) * layout.per_layer
+    speed, total = estimate(model, placement, hardware.rates), len(layout.layers) * layout.per_layer
     use = {"vram": placement.vram, "ram": placement.ram, "disk": placement.disk}
     paths = ("disk", "ram", "bus", "vram") if plan.vram else ("disk", "ram")
     return {
@@ -40,7 +49,7 @@ def describe(name: str, model: Model, placement: Placement, hardware: Hardware) 
         "prompt_seconds": speed.prompt_seconds,
         "decode_tok_s": 1 / sum(speed.token_seconds.values()),
         "prompt_tok_s": placement.tokens / sum(speed.prompt_seconds.values()),
-        "notes": [*placement.notes, *approximations(model)],
+        "notes": list(placement.notes),
     }
 
 

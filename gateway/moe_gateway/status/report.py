@@ -61,6 +61,7 @@ def _experts(status: Json) -> Rows:
     for name, link in [("SSD", recent["disk"])] + [("Bus", recent["bus"])] * on_gpu:
         now = "" if link["rate"] is None else f"{bandwidth(link['rate'])} now, "
         yield name, f"{now}{bandwidth(link['busy_rate'])} when busy"
+    yield from ((name.title(), text) for name, text in wording.shortcuts(engine).items())
     if step:
         parts = (f"{v} {duration(step[k])}" for k, v in wording.STEP_PARTS.items() if step[k])
         yield "A token", f"{duration(step['total'])}: {', '.join(parts)}"

@@ -77,6 +77,18 @@ def checkpoints(engine: Json) -> str:
     return f"{prompts['checkpoints']:,}" + f" ({', '.join(held)})" * bool(held)
 
 
+def shortcuts(engine: Json) -> dict[str, str]:
+    """What drafts and skipping have done, where they are on."""
+    found, drafts, experts = {}, engine["drafts"], engine["experts"]
+    if drafts:
+        right = f", {drafts['accepted'] / drafts['drafted']:.0%} right" if drafts["drafted"] else ""
+        found["drafts"] = (f"{drafts['tokens']} a step" if drafts["paying"] else "paused") + right
+    if skipped := experts["skipped"]:
+        chosen = skipped + sum(experts[f"{tier}_hits"] for tier in TIERS)
+        found["skipped"] = f"{skipped / chosen:.1%} of experts"
+    return found
+
+
 def uses(engine: Json, memory: str) -> list[tuple[str, int]]:
     """The largest first."""
     return sorted(((k, v) for k, v in engine[f"{memory}_use"].items() if v), key=lambda u: -u[1])

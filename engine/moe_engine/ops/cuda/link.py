@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_engine import _native
 from moe_engine.experts.host import HostExperts
+from moe_engine.gds import VramReader
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import Copy
 from moe_engine.ops.cuda.launcher import Launcher
@@ -19,8 +20,15 @@ IDLE_MOVE_BYTES = 64 << 20
 
 class Link:
     def __init__(
-        self, launch: Launcher, host: HostExperts, vram: Arena, ram: Arena, settings: EngineSettings
+        self,
+        launch: Launcher,
+        host: HostExperts,
+        vram: Arena,
+        ram: Arena,
+        settings: EngineSettings,
+        vram_reader: VramReader | None = None,
     ) -> None:
+        self.vram_reader = vram_reader
         self._launch, self._gpu, self._host = launch, launch.gpu, host
         layout = host.layout
         mailbox = ram.allocate("runtime", _native.mailbox_bytes(layout.layers[0].up.width))

@@ -110,6 +110,8 @@ class CudaOps(Ops):
         out, queries = self.empty(rows, heads * dim), self.empty(rows, heads * dim).address
         fields = self._attention_fields(out, q, k, v, layer, tile)
         launch("prepare_attention", (rows, heads + 2 * kv_heads), dim, queries, fields)
+        if not heads:
+            return out
         if self.decoding:
             splits = GPU_PACING.attention_splits
             partials = self.empty(rows * heads * splits, dim + 8).address
@@ -125,6 +127,18 @@ class CudaOps(Ops):
             )
             if layer.gated or self.kv.rotated:
                 launch("finish_heads", (rows * heads,), dim, fields)
+        return out
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        out = self.empty(left.rows, 2 * left.width)
+        addresses = out.address, left.address, right.address
+        self.launch("join_rows", (left.rows,), row_threads(left.width), *addresses, left.width)
+        return out
+
+    def delay(self, x: Tensor, state_offset: int, tile: Tile) -> Tensor:
+        out = self.empty(x.rows, x.width)
+        arguments = out.address, x.address, x.width, tile.table, state_offset
+        self.launch("delay_rows", (x.rows,), row_threads(x.width), *arguments)
         return out
 
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:

@@ -77,7 +77,7 @@ class PromptExperts:
         ids = [routing.layer * host.layout.per_layer + expert for expert in on_cpu]
         host.store.acquire(ids)
         arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
-        work = self._cpu_thread.submit(host.compute.compute_some, *arguments)
+        work = self._cpu_thread.submit(lambda: host.compute.compute_some(*arguments))
         try:
             self._stream.run(routing.layer, pairs.group(on_cpu), staging, pairs.upload, compute)
         finally:

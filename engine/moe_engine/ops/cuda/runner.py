@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,13 +17,19 @@ from moe_engine.models.base import Model
 from moe_engine.ops.cuda.link import Link
 from moe_engine.ops.cuda.memory import PinnedMemory
 from moe_engine.ops.cuda.ops import CudaOps
-from moe_engine.ops.cuda.sampler import DRAW, UNUSED_ROW, DrawPacker, launch_sampler
+from moe_engine.ops.cuda.sampler import DRAW, DrawPacker, launch_sampler, take_workspace
 from moe_engine.ops.tensors import MAX_ROWS, Tensor, Tile
 from moe_engine.planner import GPU_PACING, vram_limit
 from moe_engine.protocol import EngineSettings, ExpertStats
-from moe_engine.runner import Runner
-from moe_engine.sampling import Draw
+from moe_engine.runner import Program, Rows, Runner
+from moe_engine.sampling import NO_DRAW, Draw
 from moe_engine.sequences import pages_for
+
+
+class Graph(NamedTuple):
+    handle: Any
+    results: tuple[Tensor, ...]
+    workspace: list[int]  # the sampler's
 
 
 class GraphRunner(Runner):
@@ -50,7 +56,8 @@ class GraphRunner(Runner):
         self._staged = view(ram.allocate("runtime", nbytes).address, np.uint8, nbytes)
         self._tokens = ram.allocate("runtime", 4 * MAX_ROWS)
         self._draws = DrawPacker(vram)
-        self._graphs: dict[int, tuple[Any, Tensor]] = {}
+        self._graphs: dict[tuple[Program, int], Graph] = {}
+        self._workspace: list[int] = []
         self._step_seconds = 0.0
 
     def warm(self) -> bool:
@@ -63,15 +70,17 @@ class GraphRunner(Runner):
         paced = self._link.bus_ns_per_byte
         self._link.tune(settings)
         while paced != self._link.bus_ns_per_byte and self._graphs:  # they hold the old pace
-            self._gpu.free_graph(self._graphs.popitem()[1][0])
+            self._gpu.free_graph(self._graphs.popitem()[1].handle)
 
     def device_limit(self, asked: int | None) -> int:
         return vram_limit(asked, self._gpu.used_bytes() + self._gpu.free_bytes())
 
     def expert_stats(self) -> ExpertStats:
-        service = self._link.service
+        service, reader, stats = self._link.service, self._link.vram_reader, super().expert_stats()
         return msgspec.structs.replace(
-            super().expert_stats(),
+            stats,
+            disk_bytes=stats.disk_bytes + (reader.bytes_read if reader else 0),
+            disk_seconds=stats.disk_seconds + (reader.busy_seconds if reader else 0),
             uploads=service.uploads,
             bus_bytes=service.bus_bytes,
             bus_seconds=service.bus_seconds,
@@ -83,45 +92,58 @@ class GraphRunner(Runner):
         self._ram.memory.close()
         self._gpu.close()
 
-    def _embed(self, feeds: list[Feed]) -> tuple[Tensor, list[Tile]]:
+    def draw(self, row: int, draw: Draw) -> int:
+        self._stage(self._draws.pack([draw]))
+        self._sample(self._results[0].slice(row, 1), self._workspace)
+        self._gpu.synchronize(self._gpu.stream)
+        return int(view(self._tokens.address, np.int32, 1)[0])
+
+    def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
         self._link.settle()  # a pass needs the RAM slots that moves hold
-        return super()._embed(feeds)
+        return super()._embed(feed)
 
-    def _decode(self, feeds: list[Feed], draws: dict[int, Draw]) -> list[int]:
+    def _decode(
+        self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]
+    ) -> list[int]:
         start, gpu, link = time.perf_counter(), self._gpu, self._link
-        tokens = [token for feed in feeds for token in feed.tokens]
-        rows = len(tokens)
-        x = Tensor(self._inputs + rows * DRAW.size, rows, self.model.hidden)
-        tables, tiles = build_tables(feeds, x.slice(rows, 0).address, MAX_ROWS)
-        packed = self._draws.pack([draws.get(row, UNUSED_ROW) for row in range(rows)])
-        inputs = np.frombuffer(
-            packed + self.embeddings.look_up(tokens).tobytes() + tables.tobytes(), np.uint8
-        )
-        self._staged[: len(inputs)] = inputs
-        if rows not in self._graphs:
-            self._graphs[rows] = self._capture(x, tiles)
-        graph, self._logits = self._graphs[rows]
+        rows = sum(len(feed.tokens) for feed in feeds)
+        x = Tensor(self._inputs + rows * DRAW.size, *inputs.shape)
+        tables, tiles = build_tables(feeds, x.slice(x.rows, 0).address, MAX_ROWS)
+        packed = self._draws.pack([draws.get(row, NO_DRAW) for row in range(rows)])
+        if (program, rows) not in self._graphs:
+            self._graphs[program, rows] = self._capture(program, x, tiles)
+        graph, self._results, self._workspace = self._graphs[program, rows]
 
-        moves = link.plan_moves(self._step_seconds)
-        link.service.begin(rows, len(self.model.layers))
-        gpu.copy(gpu.stream, self._inputs, self._staged.ctypes.data, len(inputs))
+        whole = program == self._step  # a draft is too short for moves
+        moves = link.plan_moves(self._step_seconds) if whole else []
+        link.service.begin(rows, program.expert_layers)
+        self._stage(packed + inputs.tobytes() + tables.tobytes())
         gpu.replay(graph)
         link.start_moves(moves)
         try:
             link.service.finish()
         finally:
             gpu.synchronize(gpu.stream)
-        self._step_seconds += 0.1 * (min(time.perf_counter() - start, 0.1) - self._step_seconds)
+        if whole:
+            self._step_seconds += 0.1 * (min(time.perf_counter() - start, 0.1) - self._step_seconds)
         drawn = view(self._tokens.address, np.int32, rows)
         return [int(drawn[row]) for row in draws]
 
-    def _capture(self, x: Tensor, tiles: list[Tile]) -> tuple[Any, Tensor]:
-        ops, logits = self._cuda, []
+    def _stage(self, inputs: bytes) -> None:
+        self._staged[: len(inputs)] = np.frombuffer(inputs, np.uint8)
+        self._gpu.copy(self._gpu.stream, self._inputs, self._staged.ctypes.data, len(inputs))
+
+    def _sample(self, logits: Tensor, workspace: list[int]) -> None:
+        launch_sampler(self._cuda, logits, workspace, self._inputs, self._tokens.gpu_address)
+
+    def _capture(self, program: Program, x: Tensor, tiles: list[Tile]) -> Graph:
+        ops, results, workspace = self._cuda, list[Tensor](), list[int]()
 
         def step() -> None:
-            self.model.forward(ops, x, tiles)
-            logits.append(self.model.logits(ops, x))
-            launch_sampler(ops, logits[0], self._inputs, self._tokens.gpu_address)
+            results.extend(program.run(ops, x, tiles))
+            workspace.extend(take_workspace(ops, results[0]))
+            self._sample(results[0], workspace)
 
+        ops.decoding = True
         with ops.scratch.frozen(), ops.scratch:
-            return self._gpu.capture(step), logits[0]
+            return Graph(self._gpu.capture(step), tuple(results), workspace)

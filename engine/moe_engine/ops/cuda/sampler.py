@@ -16,14 +16,18 @@ from moe_engine.sampling import Draw
 
 DRAW = struct.Struct("<qqQQQq4f")
 LARGEST_TEMPERATURE = 1e30
-UNUSED_ROW = Draw(forced=0)
 
 
-def launch_sampler(ops: CudaOps, logits: Tensor, draws: int, tokens: int) -> None:
-    """`draws` and `tokens` are addresses, with one entry for each row."""
+def take_workspace(ops: CudaOps, logits: Tensor) -> list[int]:
     _, rows, vocab = logits
-    adjusted, lists = ops.empty(rows, vocab).address, ops.empty(rows, vocab).address
-    peaks = ops.empty(rows, blocks(vocab, 256)).address
+    return [ops.empty(rows, width).address for width in (vocab, vocab, blocks(vocab, 256))]
+
+
+def launch_sampler(
+    ops: CudaOps, logits: Tensor, workspace: list[int], draws: int, tokens: int
+) -> None:
+    """`draws` and `tokens` are addresses, with one entry for each row."""
+    (_, rows, vocab), (adjusted, lists, peaks) = logits, workspace
     ops.launch(
         "adjust_logits",
         (blocks(vocab, 2048), rows),

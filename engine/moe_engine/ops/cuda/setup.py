@@ -8,6 +8,7 @@ from moe_engine import _native, ceilings
 from moe_engine.embedding import Embeddings
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.tier import ExpertTier
+from moe_engine.gds import open_vram_reader
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB
 from moe_engine.memory.scratch import Scratch
@@ -56,6 +57,7 @@ class GpuSetup:
         self._launch = Launcher(
             gpu, compiler.compile_kernels(gpu.capability, defines, settings.cache_dir)
         )
+        self.vram_reader, self.notes = open_vram_reader(settings, gpu.name)
         used, free = gpu.used_bytes(), gpu.free_bytes()
         limit = vram_limit(settings.vram_limit, used + free)
         self.budget = Budget(limit, used + DRIVER_HEADROOM + SMALL_BUFFERS)
@@ -68,8 +70,8 @@ class GpuSetup:
         on_gpu, on_cpu = ceilings.vram_rate(self._gpu, 32 * MIB), ceilings.ram_rate(cpu, 64 * MIB)
         if on_gpu < on_cpu:
             raise GpuUnusable(
-                f"the {self._gpu.name} moves {on_gpu / 1e9:.0f} GB/s, and the CPU {on_cpu / 1e9:.0f}; "
-                "pass --device cuda to use it anyway"
+                f"the {self._gpu.name} moves {on_gpu / 1e9:.0f} GB/s, and the CPU "
+                f"{on_cpu / 1e9:.0f}; pass --device cuda to use it anyway"
             )
 
     def settle(self) -> None:
@@ -81,7 +83,7 @@ class GpuSetup:
     ) -> GraphRunner:
         model, settings, vram = self._model, self._settings, self.vram
         vram.reserve("CUDA", self._driver_bytes)
-        self._link = link = Link(self._launch, experts, vram, ram, settings)
+        self._link = link = Link(self._launch, experts, vram, ram, settings, self.vram_reader)
         scratch = Scratch(vram, decode_scratch_bytes(model, GPU_PACING))
         ops = CudaOps(
             self._launch,

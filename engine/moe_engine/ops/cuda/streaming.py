@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from moe_engine.disk import SECTOR
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import STREAMED_EXPERTS
+from moe_engine.memory.base import round_up
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.cuda.driver import Gpu
 from moe_engine.ops.cuda.link import Link
@@ -56,6 +58,8 @@ class ExpertStream:
         still be using `staging`."""
         gpu, store, layout = self._gpu, self._host.store, self._host.layout
         ids = [[layer * layout.per_layer + expert for expert in group] for group in groups]
+        if self._link.vram_reader:  # the others go from the disk to the staging buffers
+            ids = [list(filter(store.cached, experts)) for experts in ids]
         held: list[list[int]] = []
 
         def acquire(index: int) -> None:
@@ -71,7 +75,7 @@ class ExpertStream:
             for index, group in enumerate(groups):
                 turn = index % 2
                 gpu.wait(self._copier, self._computed[turn])
-                parts = self._stage(ids[index], staging[turn], layout.layers[layer].slot_bytes)
+                parts = self._stage(layer, group, ids[index], staging[turn], turn)
                 gpu.record(self._copier, self._copied[turn])
                 if index == 0:
                     prepare()
@@ -87,13 +91,33 @@ class ExpertStream:
             for experts in held:
                 store.release(experts)
 
-    def _stage(self, experts: list[int], staging: int, slot_bytes: int) -> Parts:
-        """Copies those that are not in VRAM."""
+    def _stage(
+        self, layer: int, group: list[int], held: list[int], staging: int, turn: int
+    ) -> Parts:
+        """Copies those that are in RAM alone, and reads those that are not held."""
+        layout, link = self._host.layout, self._link
+        experts, first = layout.layers[layer], layer * layout.per_layer
+        located = dict(zip(held, self._host.store.locate(held), strict=True))
         parts: Parts = [[], [], []]
-        for in_vram, slot, *offsets in self._host.store.locate(experts):
+        reads = []
+        for expert in group:
+            if first + expert in located:
+                in_vram, slot, *offsets = located[first + expert]
+                if not in_vram:
+                    link.copy(self._copier, (staging, slot, experts.slot_bytes))
+            else:
+                in_vram, offsets = False, []
+                for offset, at, nbytes in experts.places(expert):
+                    lead = offset % SECTOR
+                    reads.append(
+                        (staging + at - lead, offset - lead, round_up(lead + nbytes, SECTOR))
+                    )
+                    offsets.append(at)
             if not in_vram:
-                self._link.copy(self._copier, (staging, slot, slot_bytes))
-                slot, staging = staging, staging + slot_bytes
+                slot, staging = staging, staging + experts.slot_bytes
             for addresses, offset in zip(parts, offsets, strict=True):
                 addresses.append(slot + offset)
+        if reads and link.vram_reader:
+            self._gpu.await_event(self._computed[turn])
+            link.vram_reader.read(reads)
         return parts

@@ -33,7 +33,7 @@ extern "C" __global__ void route(int* experts, float* weights, const float* logi
         int pair = row * used;
         for (int other = 0; other < used; other++) pair += best[other] < expert;
         if (i < used) experts[pair] = expert, weights[pair] = weight / total;
-        if (i < used && box) box->experts[pair] = expert;
+        if (i < used && box) box->experts[pair] = expert, box->weights[pair] = weight / total;
     }
     if (!box) return;
     __syncthreads();
@@ -75,7 +75,7 @@ extern "C" __global__ void add_results(float* total, const float* results, const
         const int pair = row * used + min(i, used - 1), on_cpu = link->plan.cpu_result[pair];
         const float* from =
             on_cpu ? results_of(box, hidden) + (on_cpu - 1) * hidden : results + pair * hidden;
-        values[i] = i < used ? *(const volatile float*)(from + k) : 0.0f;
+        values[i] = i < used && on_cpu != SKIPPED ? *(const volatile float*)(from + k) : 0.0f;
     }
 #pragma unroll
     for (int i = 0; i < MAX_USED; i++)

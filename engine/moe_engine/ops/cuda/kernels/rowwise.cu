@@ -1,5 +1,6 @@
 // Ops on single rows. One block for each row, whose width is a multiple of 4.
 #include "reduce.cuh"
+#include "tables.h"
 
 using namespace moe;
 
@@ -34,6 +35,25 @@ extern "C" __global__ void rms_norm(float* out, const float* x, const float* wei
 extern "C" __global__ void swiglu(float* out, const float* gate, const float* up, int width) {
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
         four(out, width, k) = gated(four(up, width, k), gate, width, k);
+}
+
+extern "C" __global__ void join_rows(float* out, const float* left, const float* right, int width) {
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        four(out, 2 * width, k) = four(left, width, k);
+        four(out, 2 * width, width + k) = four(right, width, k);
+    }
+}
+
+// A sequence's first block reads the old state, so it is the one to write the new.
+extern "C" __global__ void delay_rows(float* out, const float* x, int width, const Row* rows,
+                                      i64 state_offset) {
+    const Row& row = rows[blockIdx.x];
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        float4& state = ((float4*)(row.state + state_offset))[k / 4];
+        four(out, width, k) = row.before ? four(x, width, k - width) : state;
+        if (!row.before) state = four(x + row.after * width, width, k);
+        if (row.snapshot) ((float4*)(row.snapshot + state_offset))[k / 4] = four(x, width, k);
+    }
 }
 
 // x * silu(gate) as halves times a power of two for each row, since outliers can pass 65,504.
