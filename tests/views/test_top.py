@@ -175,7 +175,7 @@ async def test_it_outlives_the_gateway_and_flags_an_approximate_one(tiny_model, 
             assert "tok/s" not in await showing(pilot, "Waiting for the gateway")
             await pilot.press("c", "enter", "s", "m", "i")
             with running(tmp_path, *flags, scripted=False):
-                assert ("approximate" in await showing(pilot, "ready.*cpu")) == flagged
+                await showing(pilot, "ready  approximate  cpu" if flagged else "ready  cpu")
                 lines = "\n".join(report(control.ask("GET", "/status")))
                 assert (f"approximate: the KV cache is {kv_type}" in lines) == flagged
 
