@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Q
 
 from benchmarks.standin import granite, qwen
-from benchmarks.standin.blocks import TYPES
 from benchmarks.standin.blueprint import Blueprint
 from benchmarks.standin.outliers import with_outliers
 from benchmarks.standin.writer import write_standin
 
 # As many experts as the real model, so that the last fills a byte; narrow, to stay small.
 ALL_EXPERTS = replace(qwen.SIZES["tiny"], layers=2, experts=256, experts_used=8, expert_width=32)
+COMMON_TYPES = (Q.F32, Q.F16, Q.BF16, Q.Q4_0, Q.Q5_0, Q.Q8_0, Q.Q4_K, Q.Q5_K, Q.Q6_K)
+OTHER_TYPES = (
+    *(Q.MXFP4, Q.IQ4_NL, Q.IQ4_XS, Q.Q4_1, Q.Q5_1, Q.Q2_K, Q.Q3_K),
+    *(Q.IQ2_XXS, Q.IQ2_XS, Q.IQ2_S, Q.IQ3_XXS, Q.IQ3_S),
+)
 
 
 def unquantised(blueprint: Blueprint) -> Blueprint:
@@ -35,9 +40,9 @@ def fused(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, tensors=tensors)
 
 
-def all_types(blueprint: Blueprint) -> Blueprint:
-    """Deals every type out to the experts, and again to the other matrices."""
-    experts, trunk = itertools.cycle(TYPES), itertools.cycle(reversed(TYPES))
+def with_types(blueprint: Blueprint, dealt: Sequence[Q]) -> Blueprint:
+    """Deals the types out to the experts, and again to the other matrices."""
+    experts, trunk = itertools.cycle(dealt), itertools.cycle(reversed(dealt))
     tensors = []
     for t in blueprint.tensors:
         stays_float = len(t.shape) == 1 or "ffn_gate_inp" in t.name or "conv1d" in t.name
@@ -55,7 +60,8 @@ VARIANTS = {
     "no_mtp": tiny_qwen,
     "fused": lambda: fused(tiny_qwen()),
     "f32": lambda: unquantised(tiny_qwen()),
-    "all_types": lambda: all_types(tiny_qwen()),
+    "all_types": lambda: with_types(tiny_qwen(), COMMON_TYPES),
+    "other_types": lambda: with_types(tiny_qwen(), OTHER_TYPES),
     "outliers": tiny_qwen,
     "outliers_f32": lambda: unquantised(tiny_qwen()),
     "all_experts_f32": lambda: unquantised(qwen.blueprint(ALL_EXPERTS, mtp=False)),

@@ -12,17 +12,25 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-include_directories(. ../moe_engine/include)
+# NVRTC reads this header too, so it is installed beside the module.
+set(codebooks "${CMAKE_CURRENT_BINARY_DIR}/codebooks.h")
+add_custom_command(OUTPUT "${codebooks}" DEPENDS codebooks.py VERBATIM
+                   COMMAND Python::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/codebooks.py" "${codebooks}")
+add_custom_target(codebooks DEPENDS "${codebooks}")
+
+include_directories(. ../moe_engine/include "${CMAKE_CURRENT_BINARY_DIR}")
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing
                     -Wall -Wno-psabi)
 
 nanobind_add_module(_native NOMINSIZE bindings.cpp thread_pool.cpp reader.cpp cpu/ops.cpp
                     experts/cache.cpp experts/compute.cpp experts/store.cpp experts/service.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
+add_dependencies(_native codebooks)
 
 # The inner loops are compiled once for each instruction set, and chosen at run time.
 function(add_kernels name)
     add_library(kernels_${name} OBJECT cpu/kernels.cpp)
+    add_dependencies(kernels_${name} codebooks)
     target_compile_options(kernels_${name} PRIVATE ${ARGN})
     target_compile_definitions(kernels_${name} PRIVATE MOE_ISA=${name})
     target_compile_definitions(_native PRIVATE MOE_HAS_${name})
@@ -42,3 +50,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION moe_engine)
+install(FILES "${codebooks}" DESTINATION moe_engine)

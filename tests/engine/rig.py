@@ -60,7 +60,7 @@ class Rig:
 
 
 @contextlib.contextmanager
-def rig(backend, kv="q8_0", dim=256, group=2, instruction_set=""):
+def rig(backend, kv="q8_0", dim=256, group=2, instruction_set="", formats=(F32,)):
     """Besides the driver's back ends there is `turing`: a real GPU on that generation's code."""
     host = SimpleNamespace(layout=SimpleNamespace(used=EXPERTS_USED, layers=[ONE_LAYER]))
     with contextlib.ExitStack() as stack:
@@ -74,6 +74,7 @@ def rig(backend, kv="q8_0", dim=256, group=2, instruction_set=""):
         scratch = Scratch(arena, 4 * MIB)
         if on_gpu:
             defines = {"HEAD_DIM": dim, "HEADS_PER_KV": group, "KV_FORMAT": KV_FORMATS[kv].struct}
+            defines |= compiler.format_defines(format.name for format in formats)
             defines |= {"AS_TURING": 1} if backend == "turing" else {}
             launch = Launcher(
                 gpu, compiler.compile_kernels(gpu.capability, defines, kernel_cache())

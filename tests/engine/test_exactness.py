@@ -48,14 +48,14 @@ def few_working_slots(monkeypatch):
 
 
 @pytest.mark.usefixtures("few_working_slots")
-@pytest.mark.parametrize("variant", ["default", "all_types", "fused"])
+@pytest.mark.parametrize("variant", ["default", "all_types", "other_types", "fused"])
 def test_the_smallest_cache_gives_the_same_bits_on_the_cpu(tiny_model, variant):
     with running(tiny_model(variant)) as engine:
         expected = greedy(engine, 40, warm=True)
         assert engine.runner.expert_stats().disk_hits == 0
     with running(tiny_model(variant), experts_ram=0, threads=1) as engine:
         assert np.array_equal(greedy(engine, 40), expected)
-        assert engine.runner.expert_stats().disk_hits > 20 or variant == "all_types"
+        assert engine.runner.expert_stats().disk_hits > 20 or variant.endswith("_types")
 
 
 @pytest.mark.usefixtures("few_working_slots")

@@ -47,7 +47,7 @@ def refusal(path):
         (header([string_key(b"general.architecture", b"clip")]), "mmproj"),
         (header([string_key(b"general.architecture", b"lla\nma")]), "granitemoe, qwen35moe"),
         (header(), "general.architecture"),
-        (header(tensors=[tensor([256], kind=23)]), "IQ4_XS"),
+        (header(tensors=[tensor([256], kind=19)]), "IQ1_S"),
         (header(tensors=[tensor([100], kind=12)]), "impossible shape"),
         (header(tensors=[tensor([2**40, 2**40])]), "cut short"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "claims"),

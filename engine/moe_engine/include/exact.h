@@ -4,12 +4,14 @@
 
 #ifdef __CUDACC_RTC__
 #define MOE_INLINE static __device__ __forceinline__
+#define MOE_TABLE static __device__ const
 #else
 #include <math.h>
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
 #define MOE_INLINE static inline __attribute__((always_inline))
+#define MOE_TABLE alignas(64) inline constexpr
 #endif
 
 namespace moe {

@@ -9,92 +9,73 @@
 // A float row meets unrounded activations. Product k is added by FMA to accumulator
 // k % FLOAT_LANES, and those are folded as a binary tree of neighbours.
 #pragma once
-#include "exact.h"
+#include "codebook_formats.h"
+#include "groups.h"
 
 namespace moe {
 
 constexpr int GROUP = 16, SPAN = 256, FLOAT_LANES = 128;
 constexpr int FOLD_ORDER = 0x2481;  // one bit a hex digit, from the left
 
-struct Words {
-    u32 at[4];
-};
-
-struct Group {
-    Words codes;  // one a byte
-    float scale, minimum;
-};
-
-#ifdef __CUDACC_RTC__
-MOE_INLINE Words load_aligned(const u8* p) {
-    uint4 v = *(const uint4*)p;
-    return {{v.x, v.y, v.z, v.w}};
-}
-
-// From an even address. Touches no aligned 16 bytes that hold none of those wanted.
-MOE_INLINE Words load_even(const u8* p) {
-    u32 offset = u32(u64(p));
-    const u8* first = p - (offset & 15);
-    Words a = load_aligned(first), b = load_aligned(first + (offset & 15 ? 16 : 0));
-    u32 w[8] = {a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]};
-    for (int i = 0; i < 6; i++) w[i] = offset & 8 ? w[i + 2] : w[i];
-    for (int i = 0; i < 5; i++) w[i] = offset & 4 ? w[i + 1] : w[i];
-    Words out;
-    for (int i = 0; i < 4; i++) out.at[i] = __funnelshift_r(w[i], w[i + 1], offset * 8);
-    return out;
-}
-#else
-MOE_INLINE Words load_even(const u8* p) {
-    Words out;
-    __builtin_memcpy(&out, p, sizeof out);
-    return out;
-}
-
-MOE_INLINE Words load_aligned(const u8* p) { return load_even(p); }
-#endif
-
-MOE_INLINE u32 load_u16(const u8* p) { return *(const u16*)p; }
-MOE_INLINE float load_half(const u8* p) { return from_half(*(const u16*)p); }
-
-// Bits `shift` and up of each byte, under `mask`.
-MOE_INLINE Words bit_field(Words w, int shift, u32 mask) {
-    for (int i = 0; i < 4; i++) w.at[i] = w.at[i] >> shift & mask * 0x01010101u;
-    return w;
-}
-
-MOE_INLINE Words with_high_bits(Words low, Words high) {
-    for (int i = 0; i < 4; i++) low.at[i] |= high.at[i] << 4;
-    return low;
-}
-
-// `group(block, g)` decodes group g of a block. Groups g and g ^ PAIR come from the same bytes,
-// so one GPU thread takes both.
-template <int Id, int Weights, int Bytes, int Zero, int Pair>
-struct Quantised {
-    static constexpr int ID = Id, WEIGHTS = Weights, BYTES = Bytes, ZERO = Zero, PAIR = Pair;
-    static constexpr bool IS_FLOAT = false, SIGNED = false, HAS_MINIMUM = false;
-};
-
 struct Q4_0 : Quantised<2, 32, 18, 8, 1> {
     MOE_INLINE Group group(const u8* block, u32 g) {
-        return {bit_field(load_even(block + 2), 4 * g, 15), load_half(block), 0};
+        return {bit_field(load_unaligned(block + 2), 4 * g, 15), load_half(block), 0};
     }
 };
 
+struct Q4_1 : Quantised<3, 32, 20, 0, 1> {
+    static constexpr bool HAS_MINIMUM = true;
+    MOE_INLINE Group group(const u8* block, u32 g) {
+        Words codes = bit_field(load_unaligned(block + 4), 4 * g, 15);
+        return {codes, load_half(block), -load_half(block + 2)};
+    }
+};
+
+// 32 high bits, then the nibbles.
+MOE_INLINE Words five_bits(const u8* codes, u32 g) {
+    Words high = spread_bits(load_u16(codes + 2 * g));
+    return with_high_bits(bit_field(load_unaligned(codes + 4), 4 * g, 15), high);
+}
+
 struct Q5_0 : Quantised<6, 32, 22, 16, 1> {
     MOE_INLINE Group group(const u8* block, u32 g) {
-        u32 bits = load_u16(block + 2 + 2 * g);
-        Words high;
-        for (int i = 0; i < 4; i++) high.at[i] = (bits >> 4 * i & 15) * 0x00204081u & 0x01010101u;
-        Words low = bit_field(load_even(block + 6), 4 * g, 15);
-        return {with_high_bits(low, high), load_half(block), 0};
+        return {five_bits(block + 2, g), load_half(block), 0};
+    }
+};
+
+struct Q5_1 : Quantised<7, 32, 24, 0, 1> {
+    static constexpr bool HAS_MINIMUM = true;
+    MOE_INLINE Group group(const u8* block, u32 g) {
+        return {five_bits(block + 4, g), load_half(block), -load_half(block + 2)};
     }
 };
 
 struct Q8_0 : Quantised<8, 32, 34, 0, 1> {
     static constexpr bool SIGNED = true;
     MOE_INLINE Group group(const u8* block, u32 g) {
-        return {load_even(block + 2 + 16 * g), load_half(block), 0};
+        return {load_unaligned(block + 2 + 16 * g), load_half(block), 0};
+    }
+};
+
+MOE_INLINE Words two_bits(const u8* codes, u32 g) {
+    return bit_field(load_unaligned(codes + 32 * (g >> 3) + 16 * (g & 1)), g & 6, 3);
+}
+
+struct Q2_K : Quantised<10, 256, 84, 0, 2> {
+    static constexpr bool HAS_MINIMUM = true;
+    MOE_INLINE Group group(const u8* block, u32 g) {
+        return {two_bits(block + 16, g), load_half(block + 80) * centred(block[g] & 15, 0),
+                load_half(block + 82) * centred(block[g] >> 4, 0)};
+    }
+};
+
+struct Q3_K : Quantised<11, 256, 110, 4, 2> {
+    MOE_INLINE Group group(const u8* block, u32 g) {
+        Words high = bit_field(load_unaligned(block + 16 * (g & 1)), g >> 1, 1);
+        u32 scale = (block[96 + (g & 7)] >> 4 * (g >> 3) & 15) |
+                    (block[104 + (g & 3)] >> 2 * (g >> 2) & 3) << 4;
+        return {with_high_bits(two_bits(block + 32, g), high, 2),
+                load_half(block + 108) * centred(scale, 32), 0};
     }
 };
 
@@ -135,8 +116,8 @@ struct Q5_K : Quantised<13, 256, 176, 0, 2> {
 
 struct Q6_K : Quantised<14, 256, 210, 32, 4> {
     MOE_INLINE Group group(const u8* block, u32 g) {
-        Words low = bit_field(load_even(block + 64 * (g >> 3) + 16 * (g & 3)), g & 4, 15);
-        Words high = bit_field(load_even(block + 128 + 32 * (g >> 3) + 16 * (g & 1)), g & 6, 3);
+        Words low = bit_field(load_unaligned(block + 64 * (g >> 3) + 16 * (g & 3)), g & 4, 15);
+        Words high = two_bits(block + 128, g);
         return {with_high_bits(low, high), load_half(block + 208) * float(i8(block[192 + g])), 0};
     }
 };
@@ -164,7 +145,11 @@ struct BF16 : Floating<30, 2> {
 
 // GPU kernels are compiled for only the formats that the model has.
 #ifndef MOE_FORMATS
-#define MOE_FORMATS(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q5_0) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K)
+// clang-format off
+#define MOE_FORMATS(X)                                                                          \
+    X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) \
+    X(Q6_K) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
+// clang-format on
 #endif
 
 // Calls `body` with a value of the format whose id this is.

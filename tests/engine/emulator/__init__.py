@@ -26,12 +26,12 @@ FLAGS = "-std=c++20 -O1 -mf16c -ffp-contract=off -mfma -fno-strict-aliasing -fPI
 
 
 def _build(name, source, *extra):
-    headers = [*compiler.INCLUDE.iterdir(), *compiler.KERNELS.glob("*.cuh"), HERE / "ptx.cuh"]
-    key = hashlib.sha256((source + "".join(p.read_text() for p in sorted(headers))).encode())
+    headers = [HERE / "ptx.cuh", *compiler.header_files()]
+    key = hashlib.sha256((source + "".join(p.read_text() for p in headers)).encode())
     library = BUILD / f"{name}-{key.hexdigest()[:16]}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
-        folders = [f"-I{folder}" for folder in (HERE, compiler.INCLUDE, compiler.KERNELS)]
+        folders = [f"-I{folder}" for folder in dict.fromkeys(p.parent for p in headers)]
         partial = library.with_suffix(".partial")
         command = ["c++", *FLAGS.split(), *folders, *extra, "-xc++", "-", "-o", partial]
         subprocess.run(command, input=source.encode(), check=True)

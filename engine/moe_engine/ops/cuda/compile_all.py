@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from moe_engine.ops.cuda.compiler import compile_kernels
+from moe_engine.formats import FORMATS
+from moe_engine.ops.cuda.compiler import compile_kernels, format_defines
 
-# Between them these cover every head size and KV format, each with all the weight formats.
+# Between them these cover every head size and KV format. The weight formats are dealt out to them.
 BUILDS = {
     75: (256, 8, "KvQ8"),
     86: (64, 2, "KvF16"),
@@ -15,8 +16,10 @@ BUILDS = {
 
 
 def main() -> None:
-    for capability, (dim, heads, kv) in BUILDS.items():
-        defines = {"HEAD_DIM": dim, "HEADS_PER_KV": heads, "KV_FORMAT": kv}
+    names = [format.name for format in FORMATS.values()]
+    for index, (capability, (dim, heads, kv)) in enumerate(BUILDS.items()):
+        defines = format_defines(names[index :: len(BUILDS)])
+        defines |= {"HEAD_DIM": dim, "HEADS_PER_KV": heads, "KV_FORMAT": kv}
         images = compile_kernels(capability, defines, None)
         print(
             f"sm_{capability}: {len(images)} files, {sum(len(i.code) for i in images):,} bytes",

@@ -6,15 +6,18 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
+from moe_engine import _native
+
 KERNELS = Path(__file__).parent / "kernels"
 INCLUDE = Path(__file__).parents[2] / "include"
+CODEBOOKS = Path(_native.__file__).with_name("codebooks.h")  # which the build generates
 CACHE_MAGIC = b"moe-kernels 1\n"  # then the SHA-256 of the image, then the image
 COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
 
@@ -30,6 +33,15 @@ class Image(NamedTuple):
 
 def kernel_names(source: str) -> list[str]:
     return re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
+
+
+def format_defines(names: Iterable[str]) -> dict[str, object]:
+    """Restricts the kernels to these weight formats."""
+    return {"MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(names))}
+
+
+def header_files() -> list[Path]:
+    return [*sorted([*INCLUDE.glob("*.h"), *KERNELS.glob("*.cuh")]), CODEBOOKS]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -50,9 +62,7 @@ def compile_kernels(
     known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= capability)
     target = f"sm_{known}" if known == capability else f"compute_{known}"
     options = [f"-arch={target}", "-std=c++17", "--fmad=false", "-default-device"]
-    headers = {
-        p.name: p.read_bytes() for p in sorted([*INCLUDE.glob("*.h"), *KERNELS.glob("*.cuh")])
-    }
+    headers = {path.name: path.read_bytes() for path in header_files()}
     prelude = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + "#line 1\n"
 
     def code_of(path: Path) -> bytes:

@@ -37,7 +37,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
     parts = [part for layer in model.experts.layers for part in layer.parts]
     formats = {m.format.name for m in model.weights.matrices} | {p.format.name for p in parts}
     return {
-        "MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(formats)),
+        **compiler.format_defines(formats),
         "HEAD_DIM": model.head_dim,
         "HEADS_PER_KV": model.heads // model.kv_heads,
         "KV_FORMAT": KV_FORMATS[kv_type].struct,

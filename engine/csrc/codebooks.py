@@ -1,0 +1,44 @@
+"""Writes the `gguf` package's codebooks as a header for both compilers. The build runs it."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import quants
+
+LEVELS = ("IQ4_NL", "MXFP4")
+GRIDS = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+
+
+def levels(name: str, source: Any) -> str:
+    """Sixteen signed bytes."""
+    words = ", ".join(map(hex, np.array(source.kvalues, np.int8).view("<u4")))
+    return f"#define MOE_{name}_LEVELS {words}"
+
+
+def grid(name: str, source: Any) -> str:
+    """An entry is four or eight magnitudes, one a byte."""
+    source.init_grid()
+    count, length = source.grid_shape
+    entries = ",".join(map(hex, source.grid.astype(np.uint8).ravel().view(f"<u{length}")))
+    return f"MOE_TABLE u{8 * length} {name}_GRID[{count}] = {{{entries}}};"
+
+
+def main(path: Path) -> None:
+    lines = [
+        "// Generated from the gguf package (MIT licence) by codebooks.py.",
+        "#pragma once",
+        '#include "exact.h"',
+        *(levels(name, getattr(quants, name)) for name in LEVELS),
+        "namespace moe {",
+        *(grid(name, getattr(quants, name)) for name in GRIDS),
+        "}",
+    ]
+    path.write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
