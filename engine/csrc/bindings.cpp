@@ -87,8 +87,10 @@ static void bind_reader(nb::module_& m) {
     nb::exception<ReadError>(m, "ReadError");
     nb::class_<Reader>(m, "Reader")
         .def("__init__",
-             [](Reader* self, nb::bytes path, int threads, bool try_direct) {
-                 new (self) Reader(std::string(path.c_str(), path.size()), threads, try_direct);
+             [](Reader* self, const std::vector<nb::bytes>& names, int threads, bool try_direct) {
+                 std::vector<std::string> paths;
+                 for (const nb::bytes& name : names) paths.emplace_back(name.c_str(), name.size());
+                 new (self) Reader(paths, threads, try_direct);
              })
         .def(
             "read",

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "spin.h"
@@ -18,12 +19,21 @@ static int open_direct(const std::string& path) {
     return -1;
 }
 
-Reader::Reader(const std::string& path, int threads, bool try_direct) {
-    if (try_direct) fd_ = open_direct(path);
-    direct_ = fd_ >= 0;
-    if (!direct_) fd_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (fd_ < 0) check(errno);
-    posix_fadvise(fd_, 0, 0, POSIX_FADV_RANDOM);
+Reader::File::File(const std::string& path, bool try_direct) {
+    if (try_direct) fd = open_direct(path);
+    direct = fd >= 0;
+    if (!direct) fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (fd < 0) error = errno;
+    else posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+}
+
+Reader::File::~File() {
+    if (fd >= 0) close(fd);
+}
+
+Reader::Reader(const std::vector<std::string>& paths, int threads, bool try_direct) {
+    for (const std::string& path : paths) files_.emplace_back(path, try_direct);
+    for (; last_failed_ < files_.size(); last_failed_++) check(files_[last_failed_].error);
     for (int i = 0; i < threads; i++) threads_.emplace_back([this] { work(); });
 }
 
@@ -34,7 +44,6 @@ Reader::~Reader() {
     }
     submitted_.notify_all();
     for (auto& thread : threads_) thread.join();
-    close(fd_);
 }
 
 void Reader::submit(ReadGroup& group, u64 offset, u64 length, u8* buffer) {
@@ -54,8 +63,12 @@ int Reader::wait(ReadGroup& group) {
 }
 
 void Reader::check(int error) const {
-    if (error) throw ReadError(error == ENODATA ? "the file has shrunk" : std::strerror(error));
+    if (!error) return;
+    std::string shard = files_.size() > 1 ? "shard " + std::to_string(last_failed_ + 1) + ": " : "";
+    throw ReadError(shard + (error == ENODATA ? "the file has shrunk" : std::strerror(error)));
 }
+
+bool Reader::direct() const { return std::ranges::all_of(files_, &File::direct); }
 
 u64 Reader::bytes_read() {
     std::lock_guard lock(mutex_);
@@ -68,15 +81,18 @@ double Reader::busy_seconds() {
 }
 
 int Reader::perform(const Read& read) const {
-    u64 length = (read.needed + SECTOR - 1) / SECTOR * SECTOR;
+    if (read.start / SHARD_STRIDE >= files_.size()) return ENODATA;
+    const File& file = files_[read.start / SHARD_STRIDE];
+    const u64 start = read.start % SHARD_STRIDE,
+              length = (read.needed + SECTOR - 1) / SECTOR * SECTOR;
     for (u64 done = 0; done < read.needed;) {
-        ssize_t got = pread(fd_, read.buffer + done, length - done, read.start + done);
+        ssize_t got = pread(file.fd, read.buffer + done, length - done, start + done);
         if (got < 0 && errno == EINTR) continue;
         if (got < 0) return errno;
         done += got;
-        if (done < read.needed && (got == 0 || (direct_ && done % SECTOR))) return ENODATA;
+        if (done < read.needed && (got == 0 || (file.direct && done % SECTOR))) return ENODATA;
     }
-    if (!direct_) posix_fadvise(fd_, read.start, length, POSIX_FADV_DONTNEED);
+    if (!file.direct) posix_fadvise(file.fd, start, length, POSIX_FADV_DONTNEED);
     return 0;
 }
 
@@ -90,7 +106,7 @@ void Reader::work() {
         lock.unlock();
         int error = perform(read);
         lock.lock();
-        if (error) read.group->error = error;
+        if (error) read.group->error = error, last_failed_ = read.start / SHARD_STRIDE;
         else bytes_ += read.needed;
         if (--in_flight_ == 0) busy_seconds_ += now_seconds() - busy_since_;
         if (--read.group->pending == 0) finished_.notify_all();

@@ -1,5 +1,6 @@
-// Parallel reads of the model file that stay out of the page cache.
+// Parallel reads of the model's files that stay out of the page cache.
 #pragma once
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -13,6 +14,7 @@
 namespace moe {
 
 constexpr u64 SECTOR = 4096;
+constexpr u64 SHARD_STRIDE = 1ull << 44;  // offsets count from a multiple of this in each file
 
 struct ReadError : std::runtime_error {
     using std::runtime_error::runtime_error;
@@ -25,7 +27,7 @@ struct ReadGroup {
 
 class Reader {
 public:
-    Reader(const std::string& path, int threads, bool try_direct);
+    Reader(const std::vector<std::string>& paths, int threads, bool try_direct);
     ~Reader();
 
     // Reads the whole sectors around the range. `buffer` is aligned to SECTOR, and the first byte
@@ -34,7 +36,7 @@ public:
     int wait(ReadGroup& group);  // gives an errno value, or 0
     void check(int error) const;
 
-    bool direct() const { return direct_; }
+    bool direct() const;  // for every file
     u64 bytes_read();
     double busy_seconds();
 
@@ -44,11 +46,19 @@ private:
         u64 start, needed;
         u8* buffer;
     };
+    struct File {
+        File(const std::string& path, bool try_direct);
+        File(const File&) = delete;
+        ~File();
+        int fd = -1, error = 0;
+        bool direct = false;
+    };
     int perform(const Read& read) const;
     void work();
 
-    int fd_ = -1;
-    bool direct_ = false, stopping_ = false;
+    std::deque<File> files_;
+    std::atomic<u64> last_failed_ = 0;  // an index of files_
+    bool stopping_ = false;
     std::mutex mutex_;
     std::condition_variable submitted_, finished_;
     std::deque<Read> queue_;

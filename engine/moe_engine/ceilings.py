@@ -22,6 +22,7 @@ from moe_engine.ops.cuda.probe import GpuUnusable, open_gpu
 
 if TYPE_CHECKING:
     from moe_engine.ops.cuda.driver import Gpu
+from moe_engine.shards import largest_file
 
 READ_BYTES = 624 << 10  # a third of an expert
 
@@ -36,7 +37,8 @@ def _best_rate(nbytes: int, work: Callable[[], object], repeats: int = 4) -> flo
 
 
 def disk_rate(path: Path, reads: int = 400) -> float:
-    disk, size = Disk(path), path.stat().st_size
+    path = largest_file(path)
+    disk, size = Disk([path]), path.stat().st_size
     length = min(READ_BYTES, size)
 
     def read() -> None:

@@ -1,4 +1,4 @@
-"""Reads tensors from the model file, past the page cache."""
+"""Reads tensors from the model's files, past the page cache."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ BUFFER_BYTES = 16 * MIB
 
 
 class Disk:
-    def __init__(self, path: Path, direct: bool = True, threads: int | None = None) -> None:
-        self.reader = _native.Reader(os.fsencode(path), threads or READ_THREADS, direct)
+    def __init__(
+        self, paths: Sequence[Path], direct: bool = True, threads: int | None = None
+    ) -> None:
+        names = [os.fsencode(path) for path in paths]
+        self.reader = _native.Reader(names, threads or READ_THREADS, direct)
         self._memory = HostMemory()
         self._buffer = self._memory.allocate(BUFFER_BYTES).address
 

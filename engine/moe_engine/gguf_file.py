@@ -1,4 +1,4 @@
-"""Reads a GGUF file's header and checks it against the file, without touching the weights."""
+"""Reads a GGUF model's headers and checks them against its files, without touching the weights."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 import os
 import stat
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from moe_engine.errors import UserError
 from moe_engine.formats import FORMATS, Format
+from moe_engine.shards import SHARD_STRIDE, model_in, shard_paths
 
 # Far above any real model: Qwen3.6 has 55 keys, 753 tensors and an 11 MB header.
 MAX_ENTRIES = 65_536
@@ -44,7 +45,7 @@ class TensorInfo:
     name: str
     shape: tuple[int, ...]  # NumPy order: the input axis is last
     format: Format
-    offset: int  # from the start of the file
+    offset: int  # from the start of the file, plus SHARD_STRIDE for each shard before it
 
     @property
     def row_bytes(self) -> int:
@@ -60,6 +61,11 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    later_shards: tuple[Path, ...] = ()
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.path, *self.later_shards
 
     @property
     def architecture(self) -> str:
@@ -87,13 +93,46 @@ class GgufFile:
 
 
 def read_gguf(path: Path) -> GgufFile:
+    """`path` is a file, any of a model's shards, or a folder that holds one model."""
+    given = _read_file(model_in(path))
+    count = given.value("split.count", int, 1)
+    return _with_other_shards(given, count) if count > 1 else given
+
+
+def _with_other_shards(given: GgufFile, count: int) -> GgufFile:
+    paths = shard_paths(given.path)
+    if len(paths) != count:
+        raise UserError(
+            f"{given.path} is one of {count} shards, but its name does not say so; restore the "
+            f"shards' names, such as model-00001-of-{count:05}.gguf"
+        )
+    if missing := [path for path in paths if not os.path.exists(path)]:
+        names = ", ".join(path.name for path in missing[:5]) + ", ..." * (len(missing) > 5)
+        raise UserError(
+            f"{given.path} lacks {len(missing)} of its {count} shards: {names}; download "
+            f"{'them' if missing[1:] else 'it'} into {missing[0].parent}"
+        )
+    shards = [given if path == given.path else _read_file(path) for path in paths]
+    tensors: dict[str, TensorInfo] = {}
+    total = shards[0].value("split.tensors.count", int)
+    for index, shard in enumerate(shards):
+        claims = [shard.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if claims != [index, count, total] or not tensors.keys().isdisjoint(shard.tensors):
+            raise UserError(f"{shard.path} is not shard {index + 1} of this model; {_AGAIN}")
+        for name, info in shard.tensors.items():
+            tensors[name] = replace(info, offset=index * SHARD_STRIDE + info.offset)
+    if len(tensors) != total:
+        raise _damaged(paths[0], f"its shards hold {len(tensors)} tensors instead of {total}")
+    metadata = {k: v for k, v in shards[0].metadata.items() if not k.startswith("split.")}
+    return GgufFile(paths[0], metadata, tensors, tuple(paths[1:]))
+
+
+def _read_file(path: Path) -> GgufFile:
     try:
-        mode = path.stat().st_mode
-        if not stat.S_ISREG(mode):
-            kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
-            raise UserError(f"{path} is {kind}; give the path of a .gguf file")
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise UserError(f"{path} is not a regular file; give the path of a .gguf file")
         with path.open("rb", buffering=0) as stream:
-            return _parse(Header(path, stream))
+            return _parse(_Header(path, stream))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist; give the path of a .gguf file") from None
     except OSError as error:
@@ -105,7 +144,7 @@ def _damaged(path: Path, why: str) -> UserError:
     return UserError(f"{path} is damaged: {why}; {_AGAIN}")
 
 
-class Header:
+class _Header:
     """A cursor that never reads or allocates more than the file really holds."""
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
@@ -154,9 +193,9 @@ class Header:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def _parse(header: Header) -> GgufFile:
+def _parse(header: _Header) -> GgufFile:
     path = header.path
-    check_signature(header)
+    _check_signature(header)
     tensor_count = header.count("tensors", MAX_ENTRIES)
     key_count = header.count("keys", MAX_ENTRIES)
     file = GgufFile(path, {header.string(): header.value() for _ in range(key_count)}, {})
@@ -186,7 +225,7 @@ def _parse(header: Header) -> GgufFile:
     return file
 
 
-def check_signature(header: Header) -> None:
+def _check_signature(header: _Header) -> None:
     path = header.path
     if header.data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull` beside it")
@@ -205,10 +244,6 @@ def _check_kind(file: GgufFile) -> None:
         raise UserError(
             f"{file.path} is a vision projector (mmproj), not a language model; give the larger "
             ".gguf file from the same repository"
-        )
-    if (shards := file.value("split.count", int, 1)) > 1:
-        raise UserError(
-            f"{file.path} is one of {shards} shards; join them with `llama-gguf-split --merge`"
         )
 
 

@@ -75,7 +75,7 @@ class _Loader:
         self.model, self.settings, self.progress = model, settings, progress
         self.kv = KV_FORMATS[settings.kv_type]
         self.ram_limit = machine.ram_limit(settings.ram_limit)
-        self.disk = Disk(model.file.path, threads=settings.read_threads)
+        self.disk = Disk(model.file.paths, threads=settings.read_threads)
 
     def on_cpu(self, *notes: str) -> Engine:
         model, budget = self.model, self._ram_budget()

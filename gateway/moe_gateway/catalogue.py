@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from moe_engine.errors import UserError
+from moe_engine.shards import SHARD_NAME, is_model_name, whole_name
 
 DEFAULT_QUANT = "Q4_K_M"
 STARTER_NAME = "starter"
@@ -26,7 +27,6 @@ KNOWN = {
 FILES = {STARTER_NAME: STARTER_FILE} | {name: known.file for name, known in KNOWN.items()}
 _HOST = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d|TQ\d|B?F\d\d|MXFP4)\w*)$", re.IGNORECASE)
 
 
@@ -48,16 +48,11 @@ def is_on_hub(name: str) -> bool:
     return repository in KNOWN or bool(is_repository)
 
 
-def whole_name(name: str) -> str:
-    """Of the model that a shard is part of."""
-    return _SHARD.sub("", name)
-
-
 def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]:
     """One file, or all the shards of one, in order."""
     models: dict[str, list[str]] = {}
     for path in sorted(paths):
-        if path.lower().endswith(".gguf") and not re.search("mmproj|imatrix", path.lower()):
+        if is_model_name(path):
             models.setdefault(whole_name(path), []).append(path)
     if not models:
         raise UserError(f"{repository} has no GGUF files; look for one whose name ends in -GGUF")
@@ -72,10 +67,10 @@ def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]
             f"{repository} has {what} {wanted.upper()}; after a colon, name one of {choices}"
         )
     files = models[found[0]]
-    shards = [path for path in files if _SHARD.search(path)]
+    shards = [path for path in files if SHARD_NAME.search(path)]
     if len(shards) < len(files):  # it is there both whole and split
         return [found[0]]
-    count = _SHARD.search(files[0])
+    count = SHARD_NAME.search(files[0])
     if count and int(count[1]) != len(files):
         raise UserError(
             f"{repository} has {len(files)} of the {int(count[1])} shards of {found[0]}; try again "

@@ -19,7 +19,11 @@ from moe_gateway.worker_process import ENGINE_COMMAND
 __all__ = ["main"]
 
 _FLAGS = {
-    "--model": ("model.path", "PATH|NAME", "a GGUF file (default: download a starter model)"),
+    "--model": (
+        "model.path",
+        "PATH|NAME",
+        "a GGUF file or folder (default: download a starter model)",
+    ),
     "--host": ("server.host", "HOST", "the address to listen on (default: 127.0.0.1)"),
     "--port": ("server.port", "PORT", "the port to listen on (default: 8090)"),
     "--device": ("engine.device", "auto|cpu|cuda", "where to compute (default: auto)"),

@@ -12,8 +12,8 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.models import build_model
-from moe_gateway import shards
-from moe_gateway.catalogue import choose_files, whole_name
+from moe_engine.shards import model_name, whole_name
+from moe_gateway.catalogue import choose_files
 from moe_gateway.config.sizes import format_size
 from moe_gateway.starter.download import RemoteFile, bytes_left, fetch, fetch_start, lock
 
@@ -49,82 +49,82 @@ def listing(repository: str, quant: str) -> Listing:
 
 
 def outline(files: Listing, folder: Path) -> Path:
-    """A file with the model's header and size, and a hole for its weights. Raises UserError if
-    the engine could not serve the model."""
-    paths = [
+    """The first of files with the model's headers and sizes, and holes for its weights. Raises
+    UserError if the engine could not serve the model."""
+    first, *_ = (
         fetch_start(url, file, folder, HEADER_BYTES, hub.get_token()) for url, file in files.items()
-    ]
-    path = folder / whole_name(paths[0].name)
+    )
     try:
-        if len(paths) > 1:
-            shards.begin_join(paths, path)
-        elif path != paths[0]:
-            paths[0].rename(path)
-        build_model(read_gguf(path))
+        build_model(read_gguf(first))
     except UserError as error:
         raise UserError(str(error).replace(f"{folder}/", "")) from None
-    return path
+    return first
 
 
 def pull(files: Listing, folder: Path) -> Path:
-    """The model gets its name once it is whole and checked. Until then it lies in a hidden folder
-    that is named after its checksum, so a file that changed on the hub starts afresh."""
-    first = next(iter(files.values()))
-    model, work = folder / whole_name(first.name), folder / f".{first.sha256[:16]}.partial"
+    """Gives the model's file, or the folder of its shards. Files get their names once all are whole
+    and checked. Until then they lie in a hidden folder that is named after a checksum, so a model
+    that changed on the hub starts afresh."""
+    first, split = next(iter(files.values())), len(files) > 1
+    place = folder / model_name(Path(first.name)).lstrip(".") if split else folder
+    joined, work = folder / whole_name(first.name), folder / f".{first.sha256[:16]}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with lock(folder / ".pull.lock"):
-            if os.path.lexists(model):
-                _check_present(files, model)
-            else:
-                _download(files, work).rename(model)
+            if split and os.path.lexists(joined):
+                _check_joined(files, joined)
+                return joined
+            if missing := {url: f for url, f in files.items() if not _is_present(f, place)}:
+                _download(files, missing, work)
+                place.mkdir(exist_ok=True)
+                for file in missing.values():
+                    (work / file.name).rename(place / file.name)
             shutil.rmtree(work, ignore_errors=True)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "free some space and pull again" if full else "choose another folder with --to"
         raise UserError(f"{folder} cannot be written ({error.strerror}); {remedy}") from None
-    return model
+    return place if split else place / first.name
 
 
-def _download(files: Listing, work: Path) -> Path:
-    paths, joined = [work / file.name for file in files.values()], work / "joined"
-    if not joined.exists():
-        _check_ahead(files, work)
-        work.mkdir(exist_ok=True)
-        for url, file in files.items():
-            fetch(url, file, work, hub.get_token())
-        if len(paths) == 1:
-            return paths[0]
-        shards.begin_join(paths, joined)
-    shards.finish_join(paths, joined)
-    return joined
-
-
-def _check_ahead(files: Listing, work: Path) -> None:
+def _download(files: Listing, missing: Listing, work: Path) -> None:
     """A file's name does not tell its tensors' types, so a large one's header is read first."""
-    needed = sum(bytes_left(file, work) for file in files.values())
+    needed = sum(bytes_left(file, work) for file in missing.values())
     if needed >= WORTH_CHECKING_BYTES and not work.exists():
         with tempfile.TemporaryDirectory() as folder:
             outline(files, Path(folder))
-    if len(files) > 1:
-        needed += max(file.size for file in files.values())
     if (free := shutil.disk_usage(work.parent).free) < needed:
         raise UserError(
             f"the model needs {format_size(needed)} in {work.parent}, which has "
             f"{format_size(free)} free; make room, or choose another folder with --to"
         )
+    work.mkdir(exist_ok=True)
+    for url, file in missing.items():
+        fetch(url, file, work, hub.get_token())
 
 
-def _check_present(files: Listing, model: Path) -> None:
-    """Joined shards have no checksum on the hub, so their header and size stand in for one."""
-    if len(files) == 1:
-        same = next(iter(files.values())).matches(model)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            theirs, ours = read_gguf(outline(files, Path(folder))), read_gguf(model)
-        same = (theirs.metadata, theirs.tensors) == (ours.metadata, ours.tensors)
-    if not same:
-        raise UserError(
-            f"{model} differs from the hub's file of that name; remove it, or choose another "
-            "folder with --to"
-        )
+def _is_present(file: RemoteFile, folder: Path) -> bool:
+    present = os.path.lexists(path := folder / file.name)
+    if present and not file.matches(path):
+        raise _differs(path)
+    return present
+
+
+def _check_joined(files: Listing, joined: Path) -> None:
+    """Shards that were joined have no checksum on the hub, so their header stands in for one."""
+
+    def header(path: Path) -> object:
+        file = read_gguf(path)
+        keys = {k: v for k, v in file.metadata.items() if not k.startswith("split.")}
+        return keys, {t.name: (t.shape, t.format) for t in file.tensors.values()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        if header(outline(files, Path(folder))) != header(joined):
+            raise _differs(joined)
+
+
+def _differs(path: Path) -> UserError:
+    return UserError(
+        f"{path} differs from the hub's file of that name; remove it, or choose another folder "
+        "with --to"
+    )

@@ -1,5 +1,6 @@
 """What the gateway knows of the model: its name, tokenizer, template and sampling defaults."""
 
+import glob
 import hashlib
 import logging
 import math
@@ -12,6 +13,7 @@ import msgspec
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import GgufFile, read_gguf
 from moe_engine.protocol import Sampling
+from moe_engine.shards import model_in, model_name
 from moe_engine.tokenizer import Tokenizer
 from moe_engine.vocabulary import Vocabulary
 from moe_gateway.catalogue import FILES
@@ -53,15 +55,17 @@ class ServedModel:
 
 
 def find_model(name: str) -> Path:
-    """A path, or the name of a file in the models folder."""
+    """A file of the model, given a path, or its name in the models folder."""
     if "/" not in name and not os.path.exists(name):
         known = FILES.get(name.lower())
-        for candidate in (name, f"{name}.gguf", known or name):
-            if os.path.exists(folders.models_dir() / candidate):
-                return folders.models_dir() / candidate
+        for candidate in (name, known or name):
+            stem = (exact := glob.escape(candidate)).removesuffix(".gguf")
+            for pattern in (exact, f"{stem}.gguf", stem, f"{stem}-?????-of-?????.gguf"):
+                if found := sorted(glob.glob(pattern, root_dir=folders.models_dir())):
+                    return model_in(folders.models_dir() / found[0])
         if known:
             raise UserError(f"{name} has not been downloaded; run `moe-ctl pull {name}`")
-    return Path(name).absolute()
+    return model_in(Path(name).absolute())
 
 
 def load_model(path: Path, settings: Settings) -> ServedModel:
@@ -73,7 +77,7 @@ def load_model(path: Path, settings: Settings) -> ServedModel:
     overrides = settings.sampling.model_dump(exclude_none=True)
     return ServedModel(
         shown_path=str(shown),
-        name=settings.model.alias or shown.stem,
+        name=settings.model.alias or model_name(shown),
         architecture=architecture,
         tokenizer=tokenizer,
         renderer=Renderer(*_template(file, settings.model.chat_template), tokenizer),

@@ -73,6 +73,18 @@ def test_an_edited_config_is_used_and_never_lost(tmp_path):
     assert (older.read_bytes(), older.with_suffix(".old1").read_bytes()) == (b"text", saved)
 
 
+@pytest.mark.parametrize("configured", [False, True])
+def test_every_shard_is_shown_to_the_unit_wherever_it_lies(tmp_path, configured):
+    (folder := tmp_path / "snapshot").mkdir()
+    for n in (1, 2):
+        (folder / f"m-0000{n}-of-00002.gguf").symlink_to(write(tmp_path / f"disk{n}/blob"))
+    if configured:
+        write(tmp_path / CONFIG, b'model.path = "~/snapshot"')
+    install(tmp_path, *(() if configured else ("--model", "~/snapshot")))
+    shown = directive(tmp_path, "BindReadOnlyPaths")
+    assert {str(tmp_path / name) for name in ("snapshot", "disk1", "disk2")} <= set(shown)
+
+
 @pytest.mark.parametrize(
     ("files", "arguments", "complaint"),
     [

@@ -4,14 +4,12 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from moe_engine import protocol
 from moe_engine.sandbox import cuda, landlock
-from moe_engine.sandbox.confinement import model_files
 from tests.checkpoints.worker import Worker
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="the filters are x86-64's")
@@ -110,10 +108,15 @@ def test_it_opens_no_connection_and_starts_no_program(home):
         assert allowed(others, sandbox=False) == others
 
 
-def test_shards_are_part_of_the_model():
-    names = [path.name for path in model_files(Path("a/m-00001-of-00002.gguf"))]
-    assert set(names) == {"m-00001-of-00002.gguf", "m-00002-of-00002.gguf"}
-    assert model_files(Path("best-of-5.gguf")) == [Path("best-of-5.gguf")]
+@needs_landlock
+def test_shards_are_part_of_the_model(home):
+    names = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "m-00001-of-00003.gguf"]
+    for name in names:
+        (home / "models" / name).write_text("text")
+    (link := home / "models/link.gguf").unlink()
+    link.symlink_to(names[1])
+    reads = [f"open('models/{name}').read()" for name in names]
+    assert allowed(reads) == reads[:2]
 
 
 @pytest.mark.parametrize(("uptime", "tries"), [(20, 3), (5000, 1)])

@@ -28,7 +28,7 @@ def running(path, backend="cpu", file=None, **settings):
             from moe_engine.ops.reference import ReferenceOps
 
             def reference_ops(memory, scratch, experts, kv):
-                return ReferenceOps(memory, scratch, experts.layout, kv, str(path))
+                return ReferenceOps(memory, scratch, experts.layout, kv, model.file.paths)
 
             stack.enter_context(mock.patch("moe_engine.loader.CpuOps", reference_ops))
         defaults = {"model_path": str(path), "device": device, "cache_dir": kernel_cache()}

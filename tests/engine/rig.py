@@ -87,5 +87,5 @@ def rig(backend, kv="q8_0", dim=256, group=2, instruction_set="", formats=(F32,)
         else:
             from moe_engine.ops.reference import ReferenceOps
 
-            ops = ReferenceOps(memory, scratch, host.layout, KV_FORMATS[kv], "")
+            ops = ReferenceOps(memory, scratch, host.layout, KV_FORMATS[kv], ())
         yield Rig(ops, arena)

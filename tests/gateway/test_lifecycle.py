@@ -68,6 +68,8 @@ def test_a_model_is_found_by_name(tmp_path, monkeypatch):
     model.parent.mkdir(parents=True)
     model.touch()
     assert find_model("big") == find_model("big.gguf") == model
+    (shard := model.with_name("[split]-00002-of-00002.gguf")).touch()
+    assert find_model("[split]") == find_model(shard.name) == shard
 
 
 def test_a_fatal_first_load_ends_the_gateway(start_gateway):

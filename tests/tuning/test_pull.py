@@ -6,15 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import pytest
 
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
-from moe_gateway import catalogue, shards
+from moe_gateway import catalogue
 from moe_gateway.config import folders
 from moe_gateway.served_model import find_model
 from moe_gateway.starter import STARTER
+from tests.engine.splitting import contents, split_model
 from tests.gateway.harness import eventually
 
 QWEN = catalogue.KNOWN["qwen3.6"]
@@ -23,32 +23,9 @@ DATA = bytes(range(251)) * 20_000
 
 @pytest.fixture(scope="module")
 def split(tiny_model, tmp_path_factory):
-    """A model, and its shards as llama.cpp's own writer makes them."""
-    folder, whole = tmp_path_factory.mktemp("shards"), tiny_model("granite")
-    file = gguf.GGUFReader(whole)
-    writer = gguf.GGUFWriter(
-        folder / "m-Q8_0.gguf", "granitemoe", split_max_tensors=15, small_first_shard=True
-    )
-    for key, field in file.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, field.contents(), *field.types[:2])
-    for tensor in file.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    files = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
-    assert len(files) > 2
-    return whole, files
-
-
-def contents(path):
-    file, data = read_gguf(path), path.read_bytes()
-    return file.metadata, {
-        t.name: (t.shape, t.format, data[t.offset : t.offset + t.nbytes])
-        for t in file.tensors.values()
-    }
+    whole = tiny_model("granite")
+    shards = split_model(whole, tmp_path_factory.mktemp("shards") / "m-Q8_0.gguf")
+    return whole, {f"Q8_0/{path.name}": path.read_bytes() for path in shards}
 
 
 def kept():
@@ -119,24 +96,30 @@ def test_a_large_model_that_cannot_be_served_is_refused_early(hub, ctl, tiny_mod
     assert kept() == ["m-F16.gguf"]
 
 
-def test_shards_become_one_model_even_if_joining_is_interrupted(hub, ctl, split, monkeypatch):
+def test_shards_get_a_folder_and_a_lost_one_is_fetched_again(hub, ctl, split):
     whole, hub.repositories["a/b"] = split
-    copy, copies = shutil.copyfileobj, []
-
-    def fail_at_the_third(source, out, length):
-        copies.append(source.name)
-        if len(copies) == 3:
-            out.write(b"half")
-            raise OSError(28, "No space left on device")
-        copy(source, out, length)
-
-    monkeypatch.setattr(shards.shutil, "copyfileobj", fail_at_the_third)
-    assert "pull again" in ctl("pull", "a/b:Q8_0", fails=True)
-    assert not any(Path(name).exists() for name in copies[:2])
+    folder = Path(json.loads(ctl("pull", "a/b:Q8_0", "--json"))["path"])
+    assert folder == folders.models_dir() / "m-Q8_0"
+    assert {f"Q8_0/{p.name}": p.read_bytes() for p in folder.iterdir()} == split[1]
+    lost = read_gguf(find_model("m-Q8_0")).paths[1]
+    lost.unlink()
+    hub.downloads.clear()
     ctl("pull", "a/b:Q8_0")
-    assert (len(hub.downloads), kept()) == (len(split[1]), ["m-Q8_0.gguf"])
+    assert [Path(name).name for name, _ in hub.downloads] == [lost.name]
     assert contents(find_model("m-Q8_0")) == contents(whole)
-    assert "m-Q8_0.gguf" in ctl("pull", "a/b:Q8_0")
+    lost.write_text("mine")
+    assert f"{lost} differs" in ctl("pull", "a/b:Q8_0", fails=True)
+    assert lost.read_text() == "mine"
+
+
+def test_shards_that_were_joined_are_not_fetched_again(hub, ctl, split, tiny_model):
+    whole, hub.repositories["a/b"] = split
+    folders.models_dir().mkdir(parents=True)
+    joined = shutil.copy(whole, folders.models_dir() / "m-Q8_0.gguf")
+    assert str(joined) in ctl("pull", "a/b:Q8_0")
+    shutil.copy(tiny_model("granite_f32"), joined)
+    assert "differs" in ctl("pull", "a/b:Q8_0", fails=True)
+    assert kept() == ["m-Q8_0.gguf"]
 
 
 def test_plan_needs_only_the_header(hub, ctl, split):

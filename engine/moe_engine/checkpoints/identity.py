@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 from moe_engine.models.base import Model
+from moe_engine.shards import SHARD_STRIDE
 
 # What the bytes of KV pages and recurrent states mean. Kernels may change their rounding freely.
 # Another layout, or another recipe for the key, would strand the files that users have: convert
@@ -18,17 +21,24 @@ HEADER_PIECE_BYTES = 1 << 20
 
 
 def numbers_key(model: Model, kv_type: str, device: str) -> bytes:
-    """Hashing 22 GB would take a minute, so the model is known by its size, its time of change,
+    """Hashing 22 GB would take a minute, so each file is known by its size, its time of change,
     its header and samples of its weights."""
-    offsets = sorted(tensor.offset for tensor in model.file.tensors.values())
-    with model.file.path.open("rb", buffering=0) as stream:
-        fd, header_bytes = stream.fileno(), offsets[0]
-        status = os.fstat(fd)
-        settings = f"{LAYOUT_VERSION} {kv_type} {model.experts.used} {device}"
-        digest = hashlib.sha256(f"{settings} {status.st_size} {status.st_mtime_ns}\n".encode())
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        for start in range(0, header_bytes, HEADER_PIECE_BYTES):
-            digest.update(os.pread(fd, min(HEADER_PIECE_BYTES, header_bytes - start), start))
-        for offset in offsets[:: -(-len(offsets) // SAMPLED_TENSORS)]:
-            digest.update(os.pread(fd, SAMPLE_BYTES, offset))
+    digest = hashlib.sha256(f"{LAYOUT_VERSION} {kv_type} {model.experts.used} {device}".encode())
+    places = sorted(divmod(tensor.offset, SHARD_STRIDE) for tensor in model.file.tensors.values())
+    for index, path in enumerate(model.file.paths):
+        for piece in _evidence(path, [offset for shard, offset in places if shard == index]):
+            digest.update(piece)
     return digest.digest()
+
+
+def _evidence(path: Path, offsets: list[int]) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as stream:
+        fd = stream.fileno()
+        status = os.fstat(fd)
+        yield f" {status.st_size} {status.st_mtime_ns}\n".encode()
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        header_bytes = offsets[0] if offsets else status.st_size
+        for start in range(0, header_bytes, HEADER_PIECE_BYTES):
+            yield os.pread(fd, min(HEADER_PIECE_BYTES, header_bytes - start), start)
+        for offset in offsets[:: -(-len(offsets) // SAMPLED_TENSORS) or 1]:
+            yield os.pread(fd, SAMPLE_BYTES, offset)

@@ -25,7 +25,8 @@ SAVE_SECONDS = 60
 
 def learned_path(folder: str, file: GgufFile) -> Path:
     """Models of one shape can route quite differently, so the name and the size count too."""
-    key = ascii((file.path.name, file.metadata.get("general.name"), file.path.stat().st_size))
+    size = sum(path.stat().st_size for path in file.paths)
+    key = ascii((file.path.name, file.metadata.get("general.name"), size))
     return Path(folder) / f"learned-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import gguf
 import numpy as np
 import torch
@@ -28,6 +31,7 @@ from moe_engine.ops.tensors import (
     Tensor,
     Tile,
 )
+from moe_engine.shards import SHARD_STRIDE
 
 
 def _floats(address: int, *shape: int) -> torch.Tensor:
@@ -70,10 +74,15 @@ class ReferenceOps(Ops):
     """Reads experts straight from the file, so that it shares nothing with the expert cache."""
 
     def __init__(
-        self, memory: Memory, scratch: Scratch, experts: ExpertLayout, kv: KvFormat, path: str
+        self,
+        memory: Memory,
+        scratch: Scratch,
+        experts: ExpertLayout,
+        kv: KvFormat,
+        paths: Sequence[Path],
     ) -> None:
         super().__init__(memory, scratch, experts, kv)
-        self._path = path
+        self._paths = paths
 
     def _result(self, values: torch.Tensor) -> Tensor:
         out = self.empty(len(values), values[0].numel())
@@ -188,7 +197,9 @@ class ReferenceOps(Ops):
             _floats(*total).index_add_(0, rows, scale * weights[rows, choices, None] * y)
 
     def _read(self, part: Part, expert: int) -> torch.Tensor:
-        offset = part.offset + expert * part.stride
+        shard, offset = divmod(part.offset + expert * part.stride, SHARD_STRIDE)
         return _decoded(
-            np.fromfile(self._path, np.uint8, part.nbytes, offset=offset), part.format, part.rows
+            np.fromfile(self._paths[shard], np.uint8, part.nbytes, offset=offset),
+            part.format,
+            part.rows,
         )

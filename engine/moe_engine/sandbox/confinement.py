@@ -12,6 +12,7 @@ from moe_engine.checkpoints.envelope import make_private_folder
 from moe_engine.errors import UserError
 from moe_engine.protocol import EngineSettings
 from moe_engine.sandbox import cuda, landlock, libc, policy, seccomp
+from moe_engine.shards import model_files
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +52,3 @@ def confine(settings: EngineSettings) -> list[str]:
             "engine.sandbox = false to use the GPU, or pass --device cpu"
         )
     return applied
-
-
-def model_files(path: Path) -> list[Path]:
-    """The file, and the other shards of a name such as model-00001-of-00003.gguf."""
-    stem, _, count = path.stem.rpartition("-of-")
-    if not (count.isdecimal() and len(count) == 5 and stem[-5:].isdecimal()):
-        return [path]
-    names = (f"{stem[:-5]}{n:05}-of-{count}{path.suffix}" for n in range(1, int(count) + 1))
-    return [path, *map(path.with_name, names)]

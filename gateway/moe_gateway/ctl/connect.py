@@ -1,5 +1,6 @@
 """`moe-ctl connect`."""
 
+import contextlib
 import json
 import re
 import sys
@@ -10,6 +11,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moe_engine.errors import UserError
+from moe_engine.shards import model_in, model_name
 from moe_gateway.addresses import base_url
 from moe_gateway.ctl.client_setups import SETUPS, Endpoint
 from moe_gateway.terminal import printable
@@ -60,5 +62,11 @@ def _configured(config: Path | None, key: str) -> Endpoint:
             "again once the gateway serves, since the model or memory can lower that",
             file=sys.stderr,
         )
-    model = settings.model.alias or Path(settings.model.path).stem or "local"
+    model = settings.model.alias or _configured_name(settings.model.path) or "local"
     return Endpoint(url, key or NO_KEY, printable(model), settings.model.context)
+
+
+def _configured_name(path: str) -> str:
+    with contextlib.suppress(UserError):
+        return model_name(model_in(Path(path))) if path else ""
+    return ""

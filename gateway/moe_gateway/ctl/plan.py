@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from moe_engine.errors import UserError
+from moe_engine.shards import model_name
 from moe_gateway.config.assignment import Assignment, parse_assignment
 from moe_gateway.config.sizes import flag_size
 from moe_gateway.control.client import Control
@@ -50,7 +51,7 @@ def plan(
         loaded = build_model(read_gguf(path), settings.model.experts_used)
         hardware = find_hardware(settings, *sizes, rates, path, _running_engine())
     placement = place(loaded, settings.for_engine(str(path), 0), hardware)
-    forecast = report.describe(path.stem, loaded, placement, hardware)
+    forecast = report.describe(model_name(path), loaded, placement, hardware)
     if as_json:
         return print(json.dumps(forecast, indent=2))
     print(*map(printable, report.lines(forecast)), sep="\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moe_engine import _native, ceilings
 from moe_engine.disk import Disk
+from moe_engine.shards import model_files
 from moe_gateway.doctor.finding import Finding
 from moe_gateway.status.wording import bandwidth
 from moe_gateway.systemd.mounts import Mount, mount_of
@@ -36,7 +37,7 @@ def check_storage(model: Path | None, folder: Path, card: str | None) -> Iterato
 
 
 def _measure(path: Path) -> tuple[float, bool]:
-    return ceilings.disk_rate(path, READS), Disk(path).reader.direct
+    return ceilings.disk_rate(path, READS), Disk(model_files(path)).reader.direct
 
 
 def _measure_sample(folder: Path) -> tuple[float, bool]:

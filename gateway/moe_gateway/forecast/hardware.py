@@ -12,6 +12,7 @@ from moe_engine.memory.arena import OutOfMemory
 from moe_engine.memory.base import MIB
 from moe_engine.ops.cuda import probe
 from moe_engine.planner import DESKTOP_HEADROOM
+from moe_engine.shards import largest_file
 from moe_gateway.config.settings import Settings
 
 # Bytes a second: NVMe on PCIe 3, six cores on DDR5, PCIe 4 x8, and an RTX 4050 laptop's memory.
@@ -85,5 +86,5 @@ def _examine_card(hardware: Hardware, running: Mapping[str, Any]) -> None:
 
 def _has_holes(path: Path) -> bool:
     """Reading them would not touch the disk."""
-    status = path.stat()
+    status = largest_file(path).stat()
     return status.st_blocks * 512 < status.st_size // 2

@@ -1,5 +1,6 @@
 """Which of the folders that the unit hides must be put back."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import moe_engine
 import moe_gateway
+from moe_engine.errors import UserError
+from moe_engine.shards import model_files, model_in
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
 
@@ -30,12 +33,16 @@ def program_paths() -> list[Path]:
 def user_paths(settings: Settings) -> list[Path]:
     named = (settings.model.path, settings.model.chat_template, settings.cache.suite)
     files = [Path(name) for name in named if os.path.isabs(name)]
+    if os.path.isabs(settings.model.path):  # each shard may be a link
+        with contextlib.suppress(UserError):  # the daemon reports it
+            files += model_files(model_in(Path(settings.model.path)))
     return [folders.config_file(), *files, *model_folder(folders.models_dir())]
 
 
 def model_folder(folder: Path) -> list[Path]:
     """With the links in it, which may lead elsewhere."""
-    return [folder, *(path for path in folder.rglob("*.gguf") if path.is_symlink())]
+    links = (path for path in folder.rglob("*.gguf") if path.is_symlink())
+    return [folder, *(file for link in links for file in model_files(link))]
 
 
 def to_bind(paths: Iterable[Path]) -> list[Path]:

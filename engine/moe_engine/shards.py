@@ -1,0 +1,74 @@
+"""Which files a model's path means. Split models have names such as model-00001-of-00003.gguf."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from moe_engine.errors import UserError
+
+SHARD_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCII)
+# A model's offsets count from a multiple of this in each shard. reader.h repeats it.
+SHARD_STRIDE = 1 << 44
+_MOST_LINKS = 40
+
+
+def whole_name(name: str) -> str:
+    """Of the model that a shard is part of."""
+    return SHARD_NAME.sub("", name)
+
+
+def model_name(path: Path) -> str:
+    return Path(whole_name(path.name)).stem
+
+
+def is_model_name(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name.lower())
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """In order, by the name alone or that of a link's target; empty if neither is a shard's."""
+    for _ in range(_MOST_LINKS):
+        if match := SHARD_NAME.search(path.name):
+            stem, numbers = path.name[: match.start()], range(1, int(match[1]) + 1)
+            of = path.name[match.start() + len("-00001") :]
+            return [path.with_name(f"{stem}-{number:05}{of}") for number in numbers]
+        if not os.path.islink(path):
+            break
+        path = path.parent / os.readlink(path)
+    return []
+
+
+def model_files(path: Path) -> list[Path]:
+    """The file, and those of its fellow shards that exist."""
+    return [
+        path,
+        *(other for other in shard_paths(path) if other != path and os.path.exists(other)),
+    ]
+
+
+def largest_file(path: Path) -> Path:
+    """A first shard may hold no weights."""
+    return max(model_files(path), key=lambda file: file.stat().st_size)
+
+
+def model_in(path: Path) -> Path:
+    """A file of the one model that a folder holds. Any other path is given back."""
+    if not os.path.isdir(path):
+        return path
+    try:
+        names = [n for n in os.listdir(path) if is_model_name(n) and not n.startswith(".")]
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be listed ({error.strerror}); check its permissions"
+        ) from None
+    models: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):  # a whole file before its shards
+        models.setdefault(whole_name(name), name)
+    if not models:
+        raise UserError(f"{path} is a folder without a model; give the path of a .gguf file")
+    if len(models) > 1:
+        choices = ", ".join(map(repr, sorted(models.values())))
+        raise UserError(f"{path} is a folder with several models; give the path of one: {choices}")
+    return path / models.popitem()[1]
