@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moe_engine import _native, ceilings
 from moe_engine.disk import Disk
-from moe_engine.shards import model_files
+from moe_engine.shards import largest_file
 from moe_gateway.doctor.finding import Finding
 from moe_gateway.status.wording import bandwidth
 from moe_gateway.systemd.mounts import Mount, mount_of
@@ -22,6 +22,7 @@ MODULES = Path("/sys/module")
 
 def check_storage(model: Path | None, folder: Path, card: str | None) -> Iterator[Finding]:
     """Without a model, it reads a file of its own from where `folder` is or would be."""
+    model = model and largest_file(model)
     place = model or next(path for path in (folder, *folder.parents) if os.path.isdir(path))
     try:
         rate, direct = _measure(model) if model else _measure_sample(place)
@@ -37,7 +38,7 @@ def check_storage(model: Path | None, folder: Path, card: str | None) -> Iterato
 
 
 def _measure(path: Path) -> tuple[float, bool]:
-    return ceilings.disk_rate(path, READS), Disk(model_files(path)).reader.direct
+    return ceilings.disk_rate(path, READS), Disk([path]).reader.direct
 
 
 def _measure_sample(folder: Path) -> tuple[float, bool]:
