@@ -14,12 +14,13 @@ from moe_engine.disk import READ_THREADS
 from moe_engine.errors import UserError
 from moe_engine.memory.base import MIB
 from moe_engine.protocol import EngineSettings
+from moe_engine.shards import SHARD_STRIDE
 
 KERNEL_MODULE = Path("/proc/driver/nvidia-fs")
 TASK_BYTES = MIB  # also the size of each thread's bounce buffer
 INSTALL = "install moe-gateway with its gds extra"
 
-Read = tuple[int, int, int]  # address in VRAM, offset in the file, bytes
+Read = tuple[int, int, int]  # address in VRAM, offset in the model, bytes
 
 
 class Unavailable(Exception):
@@ -27,7 +28,7 @@ class Unavailable(Exception):
 
 
 class VramReader:
-    def __init__(self, settings: EngineSettings, compatible: bool) -> None:
+    def __init__(self, paths: Sequence[Path], settings: EngineSettings, compatible: bool) -> None:
         kvikio = import_kvikio()
         options = {
             "compat_mode": kvikio.CompatMode.ON if compatible else kvikio.CompatMode.OFF,
@@ -38,18 +39,20 @@ class VramReader:
         }
         try:
             importlib.import_module("kvikio.defaults").set(options)
-            self._file = kvikio.CuFile(settings.model_path, "r")
+            self._files = [kvikio.CuFile(str(path), "r") for path in paths]
         except RuntimeError as error:
             raise Unavailable(f"cuFile refuses the model's file ({_gist(error)})") from None
         self.bytes_read, self.busy_seconds = 0, 0.0
-        self._end = os.path.getsize(settings.model_path)
+        self._ends = [os.path.getsize(path) for path in paths]
 
     def read(self, reads: Sequence[Read]) -> None:
         """All at once. Reads may reach past the end of the file, as whole sectors do."""
         start, pending, failure = time.perf_counter(), [], None
-        for address, offset, nbytes in reads:
-            nbytes = min(nbytes, self._end - offset)
-            pending.append((self._file.pread(_buffer(address, nbytes), nbytes, offset), nbytes))
+        for address, place, nbytes in reads:
+            shard, offset = divmod(place, SHARD_STRIDE)
+            nbytes = min(nbytes, self._ends[shard] - offset)
+            future = self._files[shard].pread(_buffer(address, nbytes), nbytes, offset)
+            pending.append((future, nbytes))
         for future, nbytes in pending:  # every one, so that none still writes after a failure
             try:
                 if future.get() != nbytes:
@@ -75,7 +78,9 @@ def import_kvikio() -> ModuleType:
         raise Unavailable(f"kvikio does not load ({_gist(error)}); {INSTALL} again") from None
 
 
-def open_vram_reader(settings: EngineSettings, card: str) -> tuple[VramReader | None, list[str]]:
+def open_vram_reader(
+    paths: Sequence[Path], settings: EngineSettings, card: str
+) -> tuple[VramReader | None, list[str]]:
     """None stands for O_DIRECT reads into RAM. The notes say what is used, and why."""
     if not wanted(settings):
         return None, []
@@ -84,17 +89,16 @@ def open_vram_reader(settings: EngineSettings, card: str) -> tuple[VramReader | 
             raise Unavailable("the nvidia-fs kernel module is not loaded")
         if "GeForce" in card:
             raise Unavailable("GeForce cards do not have it")
-        return VramReader(settings, compatible=False), ["storage: GPUDirect Storage"]
+        return VramReader(paths, settings, compatible=False), ["storage: GPUDirect Storage"]
     except Unavailable as error:
         reason = f"GPUDirect Storage is not used, because {error}"
     if settings.storage == "auto":
         return None, [f"storage: O_DIRECT; {reason}"]
     try:
-        return VramReader(settings, compatible=True), [
-            f"storage: kvikio's bounce buffers; {reason}"
-        ]
+        reader = VramReader(paths, settings, compatible=True)
     except Unavailable as error:
         raise UserError(f"engine.storage is kvikio, but {error}, or set it to auto") from None
+    return reader, [f"storage: kvikio's bounce buffers; {reason}"]
 
 
 def _buffer(address: int, nbytes: int) -> object:

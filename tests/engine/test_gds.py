@@ -67,10 +67,9 @@ def test_kvikio_loads_the_same_bytes(tiny_model, gpu_backend, request):
     assert np.array_equal(results["direct"], results["kvikio"])
 
 
-def choose(storage, card="NVIDIA H200", path=__file__):
-    reader, notes = gds.open_vram_reader(
-        EngineSettings(model_path=str(path), storage=storage), card
-    )
+def choose(storage, card="NVIDIA H200"):
+    settings = EngineSettings(model_path="", storage=storage)
+    reader, notes = gds.open_vram_reader([__file__], settings, card)
     return bool(reader), " ".join(notes)
 
 
@@ -97,7 +96,7 @@ def test_auto_takes_it_only_where_gds_is_real(double, monkeypatch, tmp_path):
 def test_a_file_that_has_shrunk_fails_the_read(double, tmp_path):
     (path := tmp_path / "model").write_bytes(bytes(8192))
     reader, target = (
-        gds.VramReader(EngineSettings(model_path=str(path)), True),
+        gds.VramReader([path], EngineSettings(model_path=""), True),
         np.empty(8192, "u1"),
     )
     os.truncate(path, 100)

@@ -14,9 +14,11 @@ from moe_engine.sampling import Sampler
 from tests.engine.backends import why_no_gpu
 from tests.engine.driver import running
 
+SETTINGS = {"experts_vram": 12 * MIB, "experts_ram": 0, "upload_share": 0.5, "draft_tokens": 2}
+
 
 def exercise(path):
-    with running(path, "cuda", experts_vram=12 * MIB, experts_ram=0, upload_share=0.5) as engine:
+    with running(path, "cuda", **SETTINGS) as engine:
         runner = engine.runner
         a, b = runner.sequences.create(), runner.sequences.create()
         snapshot = engine.vram.allocate("state", runner.model.state_bytes).address
@@ -26,6 +28,7 @@ def exercise(path):
         for token in range(6):
             feeds = [Feed(a, [token]), Feed(b, [token, 9])][: 1 + token % 2]
             sampler.accept(runner.step(feeds, [sampler.draw()] * len(feeds))[0])
+        assert len(runner.draft(a, 5, 2)) == 2
         stats = runner.expert_stats()
         assert stats.vram_hits and stats.uploads and stats.disk_hits
 

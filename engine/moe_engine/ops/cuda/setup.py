@@ -38,7 +38,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
     parts = [part for layer in model.experts.layers for part in layer.parts]
     formats = {m.format.name for m in model.weights.matrices} | {p.format.name for p in parts}
     return {
-        "MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(formats)),
+        **compiler.format_defines(formats),
         "HEAD_DIM": model.head_dim,
         "HEADS_PER_KV": model.heads // model.kv_heads,
         "KV_FORMAT": KV_FORMATS[kv_type].struct,
@@ -57,7 +57,7 @@ class GpuSetup:
         self._launch = Launcher(
             gpu, compiler.compile_kernels(gpu.capability, defines, settings.cache_dir)
         )
-        self.vram_reader, self.notes = open_vram_reader(settings, gpu.name)
+        self.vram_reader, self.notes = open_vram_reader(model.file.paths, settings, gpu.name)
         used, free = gpu.used_bytes(), gpu.free_bytes()
         limit = vram_limit(settings.vram_limit, used + free)
         self.budget = Budget(limit, used + DRIVER_HEADROOM + SMALL_BUFFERS)
