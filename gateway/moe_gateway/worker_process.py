@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
 from moe_engine import protocol
 
@@ -17,8 +18,9 @@ SAVE_SECONDS = 15.0  # more than the worker allows itself for its checkpoints
 STUCK_SECONDS = 20.0  # after SIGKILL
 PING_SECONDS = 10.0
 # Silences of that length that make a worker hung. It answers between a pass's layers, but not
-# while it compiles kernels or pins memory.
-SILENCES_SERVING, SILENCES_LOADING = 3, 30
+# while it compiles kernels or pins memory, and on a slow CPU one layer can take a minute.
+SILENCES_IDLE, SILENCES_WORKING = 3, 30
+WORKING_SHARE = 0.02  # of one core; the driver's threads take less
 
 _NOT_FOR_THE_WORKER = re.compile("_KEY$|TOKEN$|SECRET|PASSWORD|^NOTIFY_SOCKET$", re.IGNORECASE)
 
@@ -71,14 +73,24 @@ class WorkerProcess:
 
     async def _read(self, serving: bool) -> bytes:
         """Counts silences rather than seconds, so that freezing both processes costs only one."""
-        silences = SILENCES_SERVING if serving else SILENCES_LOADING
-        for _ in range(silences):
+        silences, idle, used = 0, 0, None
+        while silences < SILENCES_WORKING and idle < SILENCES_IDLE:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(PING_SECONDS):
                     return await self._reader.read(1 << 16)
+            silences += 1
             if serving:
+                before, used = used, self._cpu_seconds()
+                working = before is not None and used - before > WORKING_SHARE * PING_SECONDS
+                idle = 0 if working else idle + 1
                 self.send(protocol.GetStats())
         raise WorkerHung(f"the engine has not answered for {silences * PING_SECONDS:.0f} s")
+
+    def _cpu_seconds(self) -> float:
+        with contextlib.suppress(OSError):
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return 0
 
     def hang_up(self) -> None:
         """The worker then saves its checkpoints and exits."""

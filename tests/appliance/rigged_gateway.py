@@ -1,7 +1,8 @@
 """The real gateway and engine under the unit's filters: `python rigged_gateway.py FOLDER FLAG...`.
 
 JOIN_CGROUP names a cgroup to run in, and PING_SECONDS shortens the wait for a hung engine. SIGUSR1
-makes the engine's next step fail as CUDA would. Restarts do not back off, and caches regrow soon.
+makes the engine's next step fail as CUDA would, and SIGUSR2 keeps it computing in silence for 5 s.
+Restarts do not back off, and caches regrow soon.
 """
 
 import os
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 
 WORKER = """
-import signal
+import signal, time
 from moe_engine import worker
 from moe_engine.memory import pressure
 from moe_engine.stepper import Stepper
@@ -17,6 +18,11 @@ pressure.CALM_SECONDS = 1
 def fail(*_):
     raise RuntimeError("CUDA_ERROR_LAUNCH_FAILED")
 signal.signal(signal.SIGUSR1, lambda *_: setattr(Stepper, "step", fail))
+def labour(*_):
+    end = time.monotonic() + 5
+    while time.monotonic() < end:
+        sum(range(200_000)), time.sleep(0.01)
+signal.signal(signal.SIGUSR2, labour)
 worker.main()
 """
 
@@ -33,5 +39,5 @@ if __name__ == "__main__":
     del sys.argv[1]
     supervisor.STABLE_SECONDS = 0
     worker_process.PING_SECONDS = float(os.environ.get("PING_SECONDS", worker_process.PING_SECONDS))
-    worker_process.SILENCES_LOADING = 10_000
+    worker_process.SILENCES_WORKING = 10_000
     cli.main([sys.executable, "-P", "-c", WORKER])

@@ -20,7 +20,7 @@ def daemon(tiny_model, tmp_path_factory, device, share_kernels):
     model = shutil.copy(tiny_model(), home / "model.gguf")
     with (
         share_kernels(home / ".cache/moe-gateway"),
-        Appliance(home, model, device, *FEW_EXPERTS, PING_SECONDS="1.5") as daemon,
+        Appliance(home, model, device, *FEW_EXPERTS, PING_SECONDS="1") as daemon,
     ):
         yield daemon.wait_until_ready()
     model.unlink()
@@ -48,6 +48,13 @@ def test_a_lost_engine_is_replaced(daemon, fault, complaint):
     after = daemon.status()
     assert (after["restarts"], after["device"]) == (before["restarts"] + 1, before["device"])
     assert not psutil.pid_exists(before["worker_pid"])
+
+
+def test_a_silent_engine_that_computes_is_left_to_finish(daemon):
+    expected, before = answer(daemon), daemon.status()
+    os.kill(before["worker_pid"], signal.SIGUSR2)
+    assert answer(daemon) == expected
+    assert daemon.status()["worker_pid"] == before["worker_pid"]
 
 
 def test_a_failed_read_is_an_error_and_the_file_is_opened_again(daemon, tiny_model):
