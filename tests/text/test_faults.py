@@ -1,5 +1,7 @@
 """More outputs of the kinds in tool_call_cases.jsonl. All are made up and model-labelled."""
 
+import re
+
 import pytest
 
 from moe_gateway.replies import Tool
@@ -57,10 +59,26 @@ def test_one_xml_tag_missing_or_doubled(line, copies):
         XML.replace("</function>", "<parameter=n>\n1\n</parameter>\n</function>"),
         XML.removesuffix("\n</function>\n</tool_call>"),
         HERMES,
+        XML.replace("a\n</parameter>\n", "a</parameter>"),
+        re.sub(r"=(\w+)>", r' name="\1">', XML),
+        '<tool_call>\n<function=f>\n{"path": "a", "n": 1}\n</function>\n</tool_call>',
+        XML.removesuffix(">"),
+        XML.replace("</tool_call>", "<tool_call>"),
     ],
 )
 def test_untidy_xml(output):
     check("qwen-xml", output, F)
+
+
+def test_a_function_tag_may_close_itself():
+    check("qwen-xml", "<tool_call>\n<function=ls/>\n</tool_call>", LS)
+
+
+@pytest.mark.parametrize("closer", ["</function>", "</tool_call>"])
+def test_prose_may_follow_a_call_that_lacks_a_closer(closer):
+    faulty = XML.replace(f"\n{closer}", "")
+    check("qwen-xml", f"{faulty}\nNow <b>wait</b>.", F, content="Now <b>wait</b>.")
+    check("qwen-xml", f"{faulty}\nAnd:\n{XML}", F, F, content="And:")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +86,9 @@ def test_untidy_xml(output):
     [
         OBJECT + "}",
         OBJECT[:-1],
+        f"{{{OBJECT}}}",
+        '{name: "f", arguments: {path: "a", n: 1}}',
+        OBJECT.replace('"name"', '"function"'),
         OBJECT.replace('"', "'"),
         OBJECT.replace("1}", "1,},"),
         OBJECT.replace("arguments", "parameters"),
@@ -86,6 +107,24 @@ def test_untidy_json(body):
 )
 def test_no_arguments(rest):
     check("hermes-json", f'<tool_call>{{"name": "ls"{rest}}}</tool_call>', LS)
+
+
+@pytest.mark.parametrize("body", [OBJECT + "}}", OBJECT[:-2], f"\n```json\n{OBJECT}\n```\n"])
+def test_untidy_json_between_tags(body):
+    check("hermes-json", f"<tool_call>{body}</tool_call>", F)
+
+
+def test_json_calls_that_share_a_marker():
+    check("hermes-json", f'<tool_call>{OBJECT},\n{{ "name": "ls"}}</tool_call>', F, LS)
+    check("granite", f"{GRANITE}, [{OBJECT}]", F, F)
+    check("granite", f"<|tool_call|>[[{OBJECT}]]", F)
+    for closer in ("<|tool_call|>", "</|tool_call|>\n"):
+        check("granite", GRANITE + closer, F)
+
+
+def test_json_values_are_mended():
+    output = HERMES.replace('"a"', "('a', 1e999)")
+    check("hermes-json", output, {"name": "f", "arguments": {"path": ["a", "1e999"], "n": 1}})
 
 
 def test_json_strings_are_mended():
@@ -118,6 +157,9 @@ def test_json_markers_missing_or_doubled():
         "<function>\n<parameter>\nx\n</parameter>\n</function>\n</root>",
         "</function>\n</tool_call>\nis the end",
         "</tool_call>",
+        'END = "</parameter></function></tool_call>"',
+        's = "<parameter=a>1</parameter><parameter=b>2</parameter>"',
+        '<parameter name="a">\n1\n</parameter>\n<parameter name="n">\n2',
         "<tool_call>\n<function=ls>\nstarts it",
         "<parameter=path> and <parameter=n>\n<parameter=other>",
         "```\n</think>\n```",
@@ -237,6 +279,11 @@ LONG = ["x" * 200, 1]
         ({"$ref": "#/properties/v"}, "7", 7),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"const": 1}, "1", 1),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"anyOf": [{"type": "number"}, {"const": "auto"}]}, "1.50", 1.5),
+        ({"minLength": 1}, "2024", "2024"),
+        ({"type": "array"}, r'["a\/b", "\ud83d\ude80", True]', ["a/b", "🚀", True]),
         ({}, '{"a": true}', {"a": True}),
         ({}, '"quoted"', '"quoted"'),
         ({"type": "object"}, "{'a': (1, 2), 'b': \"it's\"}", {"a": [1, 2], "b": "it's"}),
@@ -253,3 +300,8 @@ def test_the_schema_decides_the_type(schema, text, value):
     tools = [Tool("f", {"properties": {"v": schema}, "definitions": {"a/b": STRING}})]
     output = f"<tool_call>\n<function=f>\n<parameter=v>\n{text}\n</parameter>\n</function>"
     check("qwen-xml", output, {"name": "f", "arguments": {"v": value}}, tools=tools)
+
+
+def test_pattern_properties_give_a_type():
+    tools = [Tool("f", {"patternProperties": {"^[a-z]+$": STRING}})]
+    check("qwen-xml", XML, {"name": "f", "arguments": {"path": "a", "n": "1"}}, tools=tools)

@@ -9,9 +9,17 @@ from moe_gateway.replies.calls import CallWriter
 from moe_gateway.replies.formats import CALL_END, ReplyFormat
 from moe_gateway.replies.json_calls import read_list, read_single
 from moe_gateway.replies.scanner import Broken, Scanner, Wait
-from moe_gateway.replies.xml_calls import FUNCTION, FUNCTION_END, FunctionReader, peek_tag
+from moe_gateway.replies.xml_calls import (
+    FUNCTION,
+    FUNCTION_BY_NAME,
+    FUNCTION_END,
+    FunctionReader,
+    peek_tag,
+)
 
 _UNMARKED_STARTS = {"xml": FUNCTION, "object": "{", "list": "["}
+_FENCE = "```"
+_OBJECT_STARTS = ('"name"', '"arguments"')
 
 
 class BlockReader:
@@ -36,22 +44,49 @@ class BlockReader:
             marked = True
             scanner.take(len(opener))
             yield from scanner.skip_space()
+        fenced = marked and (yield from scanner.skip(_FENCE + "json\n"))
+        yield from scanner.skip_space()
+        function = FUNCTION_BY_NAME if (yield from scanner.sees(FUNCTION_BY_NAME)) else FUNCTION
         xml_counts = self._format.body == "xml" or not calls.drafting
-        if xml_counts and (tag := (yield from peek_tag(scanner, FUNCTION))):
+        if xml_counts and (tag := (yield from peek_tag(scanner, function))):
             if not marked and tag.name not in calls.tools:
                 raise Broken
             scanner.take(tag.end)
             yield from FunctionReader(scanner, calls, tag.name).read()
         elif scanner.ahead(1) == "[":
             yield from read_list(scanner, calls, marked)
+            while marked and (yield from self._another("[{")):
+                yield from read_list(scanner, calls, marked)
         else:
             yield from read_single(scanner, calls, marked, closer=self._format.body != "list")
-            while marked and (yield from self._another_object()):
+            while marked and (yield from self._another("{")):
                 yield from read_single(scanner, calls, marked, closer=self._format.body != "list")
+        if fenced:
+            yield from scanner.skip(_FENCE)
         while (yield from scanner.skip(CALL_END)) or (yield from scanner.skip(FUNCTION_END)):
             pass
+        yield from self._skip_last_tag()
 
-    def _another_object(self) -> Wait[bool]:
-        """Several objects may share one pair of tags."""
-        yield from self._scanner.skip_space()
-        return (yield from self._scanner.sees('{"name"'))
+    def _another(self, brackets: str) -> Wait[bool]:
+        """Several objects or lists may share one marker. Skips the comma between them."""
+        scanner = self._scanner
+        comma = (yield from scanner.skip_space()) == ","
+        at = start = yield from scanner.past_space(comma)
+        for bracket in brackets:
+            if (yield from scanner.char(at)) != bracket:
+                return False
+            at = yield from scanner.past_space(at + 1)
+        for key in _OBJECT_STARTS:
+            if (yield from scanner.sees(key, at)):
+                scanner.take(start)
+                return True
+        return False
+
+    def _skip_last_tag(self) -> Wait[None]:
+        """A misspelt closer, where it ends the reply."""
+        scanner, marker = self._scanner, self._format.markers[0]
+        for tag in (*self._format.markers, "</" + marker[1:], CALL_END[:-1]):
+            if (yield from scanner.sees(tag)):
+                end = yield from scanner.past_space(len(tag))
+                if not (yield from scanner.char(end)):
+                    scanner.take(end)

@@ -14,6 +14,8 @@ _ENVELOPE_KEYS = ("id", "type")
 def read_list(scanner: Scanner, calls: CallWriter, marked: bool) -> Wait[None]:
     """`marked` says that a call marker came first. Without one, far less counts as a call."""
     scanner.take(1)
+    if marked:
+        yield from scanner.skip("[")
     while True:
         yield from _read_object(scanner, calls, marked)
         calls.end()
@@ -29,7 +31,8 @@ def read_single(scanner: Scanner, calls: CallWriter, marked: bool, closer: bool)
     """With `closer`, the format ends a call with a tag, and one without may yet be cut off."""
     yield from _read_object(scanner, calls, marked)
     if closer:
-        yield from scanner.skip("}")
+        while (yield from scanner.skip("}")):
+            pass
         if not (yield from scanner.skip(CALL_END)) and not marked:
             raise Broken
     calls.end()
@@ -38,16 +41,18 @@ def read_single(scanner: Scanner, calls: CallWriter, marked: bool, closer: bool)
 def _read_object(scanner: Scanner, calls: CallWriter, marked: bool) -> Wait[None]:
     if not (yield from scanner.skip("{")):
         raise Broken
+    if marked:
+        yield from scanner.skip("{")
     fields: dict[str, object] = {}
     streamed = False
     while not (yield from scanner.skip("}")):
-        key = yield from read_key(scanner)
+        key = yield from read_key(scanner, bare=marked)
         if not marked and key not in ("name", *_ARGUMENT_KEYS):
             raise Broken
         named = "name" in fields and not streamed
         if key in _ARGUMENT_KEYS and named and (yield from scanner.skip("{")):
             calls.begin(_name(fields, calls, marked))
-            yield from LooseJson(scanner, calls.write).items("}")
+            yield from LooseJson(scanner, calls.write).items("}", or_before=CALL_END)
             streamed = True
         else:
             fields[key] = yield from read_value(scanner)
@@ -60,6 +65,8 @@ def _read_object(scanner: Scanner, calls: CallWriter, marked: bool) -> Wait[None
     if not streamed:
         if isinstance(inner := fields.get("function"), dict) and "name" not in fields:
             fields = inner
+        elif isinstance(inner, str) and "name" not in fields:
+            fields["name"] = fields.pop("function")
         if not marked and not _has_arguments(fields):
             raise Broken
         calls.begin(_name(fields, calls, marked))

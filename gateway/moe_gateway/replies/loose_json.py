@@ -1,12 +1,13 @@
 """Rewrites JSON as models write it into strict JSON, while it arrives.
 
-Mends raw line breaks and unknown escapes in strings, single quotes, Python's constants and trailing
-commas.
+Mends raw line breaks and unknown escapes in strings, single quotes, bare keys, Python's constants
+and tuples, and trailing commas.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from moe_gateway.replies.scanner import Broken, Scanner, Wait
 _MAX_DEPTH = 100
 _MAX_WORD = 400
 _PLAIN = re.compile(r"""[^"'\\]*""")
+_KEY = re.compile(r"\w")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _WORDS = {"true": "true", "false": "false", "null": "null"}
 _WORDS |= {"True": "true", "False": "false", "None": "null"}
@@ -38,27 +40,32 @@ class LooseJson:
     def value(self, prefix: str = "") -> Wait[None]:
         """`prefix` is written only together with the start of a value."""
         char = yield from self._scanner.skip_space()
-        closer = {"{": "}", "[": "]", '"': '"', "'": '"'}.get(char)
+        closer = {"{": "}", "[": "]", "(": "]", '"': '"', "'": '"'}.get(char)
         if closer is None:
             self._write(prefix + (yield from self._word()))
             return
         if len(self.closers) >= _MAX_DEPTH:
             raise Broken
         self._scanner.take(1)
-        self._write(prefix + char.replace("'", '"'))
+        self._write(prefix + char.replace("'", '"').replace("(", "["))
         self.closers = closer + self.closers
-        yield from self._string(char) if closer == '"' else self.items(closer)
+        yield from (
+            self._string(char) if closer == '"' else self.items(")" if char == "(" else closer)
+        )
         self.closers = self.closers[1:]
         self._write(closer)
 
-    def items(self, closer: str) -> Wait[None]:
-        """Reads the rest of an open object or array, and writes all but its closer."""
+    def items(self, closer: str, or_before: str = "") -> Wait[None]:
+        """Reads the rest of an open object or array, and writes all but its closer. The closer
+        may be missing where `or_before` follows a whole value."""
         prefix = ""
         while not (yield from self._scanner.skip(closer)):
             if closer == "}":
                 prefix += dump((yield from read_key(self._scanner))) + ": "
             yield from self.value(prefix)
             if not (yield from self._scanner.skip(",")) and self._scanner.ahead(1) != closer:
+                if or_before and (yield from self._scanner.sees(or_before)):
+                    return
                 raise Broken
             prefix = ", "
 
@@ -71,6 +78,8 @@ class LooseJson:
         word = self._scanner.take(size)
         if word not in _WORDS and not _NUMBER.fullmatch(word):
             raise Broken
+        if word not in _WORDS and not word.lstrip("-").isdigit() and math.isinf(float(word)):
+            return dump(word)  # clients would read it as infinity, which JSON lacks
         return _WORDS.get(word, word)
 
     def _string(self, quote: str) -> Wait[None]:
@@ -118,11 +127,16 @@ def load(text: str) -> object:
     raise ValueError("not JSON")
 
 
-def read_key(scanner: Scanner) -> Wait[str]:
-    """Reads the colon too."""
-    if (yield from scanner.skip_space()) not in ('"', "'"):
-        raise Broken
-    key = yield from read_value(scanner)
+def read_key(scanner: Scanner, bare: bool = True) -> Wait[str]:
+    """Reads the colon too. A `bare` key needs no quotes."""
+    if (yield from scanner.skip_space()) in ('"', "'"):
+        key = yield from read_value(scanner)
+    else:
+        size = 0
+        while bare and size < _MAX_WORD and _KEY.fullmatch((yield from scanner.char(size))):
+            size += 1
+        if not (key := scanner.take(size)):
+            raise Broken
     if not (yield from scanner.skip(":")):
         raise Broken
     return str(key)

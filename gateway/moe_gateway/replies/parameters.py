@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from moe_gateway.replies.schemas import Schema
+from moe_gateway.replies.schemas import Schema, violation
 
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
 _MAX_VISITS = 200  # references may be circular
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _NAMES |= {list: "array", dict: "object"}
-_HINTS = {"properties": "object", "items": "array", "pattern": "string", "maxLength": "string"}
+_HINTS = {"properties": "object", "items": "array", "minimum": "number", "maximum": "number"}
+_HINTS |= dict.fromkeys(("pattern", "minLength", "maxLength", "format"), "string")
 
 
 def type_name(value: object) -> str:
@@ -49,9 +50,21 @@ class Parameters:
         return key in self._declared
 
     def types(self, key: str) -> frozenset[str]:
-        schemas = self._declared.get(key) or [self._root.get("additionalProperties")]
-        found = [self._types(schema, iter(range(_MAX_VISITS))) for schema in schemas]
+        found = [self._types(schema, iter(range(_MAX_VISITS))) for schema in self._schemas(key)]
         return frozenset().union(*(types for types in found if types != ALL_TYPES)) or ALL_TYPES
+
+    def allows(self, key: str, document: str) -> bool:
+        definitions = {k: v for k, v in self._root.items() if k in ("$defs", "definitions")}
+        return violation({"anyOf": self._schemas(key), **definitions}, document) is None
+
+    def _schemas(self, key: str) -> list[object]:
+        """Patterns are not matched: an undeclared key may have the schema of any of them."""
+        patterns = self._root.get("patternProperties")
+        others = list(patterns.values()) if isinstance(patterns, dict) else []
+        return self._declared.get(key) or [
+            *others,
+            self._root.get("additionalProperties", not others),
+        ]
 
     def _parts(self) -> Iterator[Schema]:
         waiting: list[object] = [self._root]

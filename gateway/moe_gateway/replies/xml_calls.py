@@ -10,15 +10,18 @@ from typing import NamedTuple
 
 from moe_gateway.replies.calls import CallWriter
 from moe_gateway.replies.formats import CALL_END, CALL_START
+from moe_gateway.replies.loose_json import LooseJson
 from moe_gateway.replies.parameters import Parameters
 from moe_gateway.replies.scanner import Broken, Scanner, Wait
 from moe_gateway.replies.xml_values import ValueWriter
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+FUNCTION_BY_NAME, _PARAMETER_BY_NAME = "<function name=", "<parameter name="  # as in real XML
 
 _MAX_TAG_CHARS = 300
 _MAX_CLOSERS = 4
+_MAX_PROSE_CHARS = 2048  # after a call whose last closer is missing
 _NO_TAG = re.compile(r"[^<]*")
 
 
@@ -36,7 +39,7 @@ def peek_tag(scanner: Scanner, opener: str, at: int = 0) -> Wait[Tag | None]:
         if char in ("", "<") or end - start > _MAX_TAG_CHARS:
             return None
         end += 1
-    name = scanner.ahead(end)[start:].strip()
+    name = scanner.ahead(end)[start:].removesuffix("/").strip()
     if name[:1] == name[-1:] and name.startswith(('"', "'")):
         name = name[1:-1]
     if not name or (char == "\n" and " " in name):
@@ -53,24 +56,34 @@ class FunctionReader:
         self._name = name
         self._parameters = Parameters(calls.tools[name].parameters if name in calls.tools else {})
         self._values: dict[str, str] = {}
+        self._opener = PARAMETER  # of the value being read
 
     def read(self) -> Wait[None]:
         scanner = self._scanner
         self._calls.begin(self._name)
         yield from self._skip_repeat(FUNCTION, self._name)
-        while True:
-            yield from scanner.skip_space()
-            if tag := (yield from peek_tag(scanner, PARAMETER)):
-                scanner.take(tag.end)
-                yield from self._parameter(tag.name)
-            elif not (yield from scanner.skip(PARAMETER_END)):
-                break
+        if (yield from scanner.skip("{")):
+            yield from LooseJson(scanner, self._calls.write).items("}")
+        else:
+            yield from self._read_parameters()
         closed = False
         while (yield from scanner.skip(FUNCTION_END)):
             closed = True
         if not ((yield from scanner.skip(CALL_END)) or closed or self._values):
             raise Broken
         self._calls.end()
+
+    def _read_parameters(self) -> Wait[None]:
+        scanner = self._scanner
+        while True:
+            yield from scanner.skip_space()
+            by_name = yield from scanner.sees(_PARAMETER_BY_NAME)
+            self._opener = _PARAMETER_BY_NAME if by_name else PARAMETER
+            if tag := (yield from peek_tag(scanner, self._opener)):
+                scanner.take(tag.end)
+                yield from self._parameter(tag.name)
+            elif not (yield from scanner.skip(PARAMETER_END)):
+                return
 
     def _skip_repeat(self, opener: str, name: str) -> Wait[None]:
         tag = yield from peek_tag(self._scanner, opener, (yield from self._scanner.past_space()))
@@ -84,7 +97,7 @@ class FunctionReader:
         if self._values and earlier is None:
             self._calls.write(", ")
         write = self._calls.write if earlier is None else repeat.append
-        value = ValueWriter(key, self._parameters.types(key), write)
+        value = ValueWriter(key, self._parameters, write)
         self._values[key] = ""
         yield from self._value(value)
         self._values[key] = value.finish()
@@ -108,32 +121,62 @@ class FunctionReader:
     def _value_ends(self, line_start: bool, tidy: bool) -> Wait[bool]:
         scanner = self._scanner
         if (yield from scanner.sees(PARAMETER_END)):
-            if (
-                tidy
-                and not line_start
-                and (yield from scanner.sees("\n" + PARAMETER_END, len(PARAMETER_END)))
-            ):
-                return False  # the value's own last tag
+            if tidy and not line_start and (yield from self._is_quoted()):
+                return False
             return (yield from self._structure_follows())
         if tag := (yield from peek_tag(scanner, PARAMETER)):
-            expected = tag.name in self._parameters and tag.name not in self._values
-            return expected and (line_start or not tidy)
+            return self._expects(tag) and (line_start or not tidy)
         if self._calls.drafting and line_start and (yield from scanner.sees(CALL_START)):
             at = yield from scanner.past_space(len(CALL_START))
             if (yield from peek_tag(scanner, FUNCTION, at)):
                 raise Broken  # an unfinished example, and here is the real call
         return (yield from self._call_ends(0))
 
+    def _expects(self, tag: Tag) -> bool:
+        return tag.name in self._parameters and tag.name not in self._values
+
+    def _is_quoted(self) -> Wait[bool]:
+        """Whether a closer in mid-line is data, in a call whose own tags start their lines."""
+        scanner, at = self._scanner, len(PARAMETER_END)
+        if (yield from scanner.char(at)) == "\n":
+            return (yield from scanner.sees(PARAMETER_END, at + 1))  # the value's own last tag
+        if tag := (yield from peek_tag(scanner, PARAMETER, at)):
+            return not self._expects(tag)
+        closers = FUNCTION_END + CALL_END
+        if (yield from scanner.sees(closers, at)):
+            return (yield from scanner.char(at + len(closers))) not in ("", "\n", "<")
+        return False
+
     def _structure_follows(self) -> Wait[bool]:
         scanner = self._scanner
         at = yield from scanner.past_space(len(PARAMETER_END))
         at = (yield from self._past(PARAMETER_END, at)) or at
-        if not (yield from scanner.char(at)) or (yield from peek_tag(scanner, PARAMETER, at)):
+        if not (yield from scanner.char(at)):
             return True
+        for opener in (PARAMETER, self._opener):
+            if (yield from peek_tag(scanner, opener, at)):
+                return True
         after = yield from self._past(FUNCTION_END, at)
         if after and (yield from scanner.sees(CALL_END, after)):
             return True
-        return (yield from self._call_ends(at))
+        if (yield from self._call_ends(at)):
+            return True
+        after = after or (yield from self._past(CALL_END, at))
+        return bool(after) and (yield from self._only_prose_follows(after))
+
+    def _only_prose_follows(self, start: int) -> Wait[bool]:
+        """Whether the reply ends, or another call starts, before any other closer."""
+        scanner = self._scanner
+        for at in range(start, start + _MAX_PROSE_CHARS):
+            if not (char := (yield from scanner.char(at))):
+                return True
+            if char == "<":
+                for closer in (PARAMETER_END, FUNCTION_END):
+                    if (yield from scanner.sees(closer, at)):
+                        return False
+            elif char == "\n" and (yield from self._call_starts(at + 1)):
+                return True
+        return False
 
     def _call_ends(self, start: int) -> Wait[bool]:
         """Whether closers come next, and after them another call or nothing."""
@@ -145,10 +188,11 @@ class FunctionReader:
             at = after or at
         if at == start:
             return False
-        if not (yield from scanner.char(at)):
-            return True
+        return not (yield from scanner.char(at)) or (yield from self._call_starts(at))
+
+    def _call_starts(self, at: int) -> Wait[bool]:
         after = yield from self._past(CALL_START, at)
-        tag = yield from peek_tag(scanner, FUNCTION, after or at)
+        tag = yield from peek_tag(self._scanner, FUNCTION, after or at)
         return tag is not None and tag.name in self._calls.tools
 
     def _past(self, tag: str, at: int) -> Wait[int]:

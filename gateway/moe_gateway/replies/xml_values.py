@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from moe_gateway.replies.loose_json import LooseJson, dump, load
-from moe_gateway.replies.parameters import type_name
+from moe_gateway.replies.parameters import Parameters, type_name
 from moe_gateway.replies.scanner import Broken, Scanner, Wait
 
 _HOLD_CHARS = 128  # longer than any number or constant
 _MAX_LITERAL_CHARS = 200_000  # Python's parser needs several hundred times that in memory
+_PYTHON_ESCAPE = re.compile(r"\\[xU0-7av]")
 
 
-def convert(text: str, types: frozenset[str]) -> str:
+def convert(text: str, types: frozenset[str], allows: Callable[[str], bool]) -> str:
     """A value that fits no type is passed on, for the client to report to the model."""
     if types != {"string"}:
-        for read in (_read_json, _read_python, load):
+        loose = (_read_python, load) if _PYTHON_ESCAPE.search(text) else (load, _read_python)
+        for read in (_read_json, *loose):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 result = dump(read(text.strip()))
-                if "string" not in types or _is_no_string(text, result, types):
+                if "string" not in types:
                     return result
-                break
+                readings = [dump(text), result][:: -1 if _is_no_string(text, result, types) else 1]
+                return next(filter(allows, readings), readings[0])
     return dump(text)
 
 
@@ -50,9 +55,10 @@ def _is_no_string(text: str, as_json: str, types: frozenset[str]) -> bool:
 class ValueWriter:
     """Writes `"key": value`. A short value is written whole, and a long one as it arrives."""
 
-    def __init__(self, key: str, types: frozenset[str], write: Callable[[str], None]) -> None:
+    def __init__(self, key: str, parameters: Parameters, write: Callable[[str], None]) -> None:
         self._key = dump(key) + ": "
-        self._types = types
+        self._types = parameters.types(key)
+        self._allows = partial(parameters.allows, key)
         self._write = write
         self._parts: list[str] = []
         self._size = 0
@@ -82,9 +88,9 @@ class ValueWriter:
         if self._is_string:
             self._write('"')
         elif self._nested:
-            self._nested.finish(convert(text, self._types))
+            self._nested.finish(convert(text, self._types, self._allows))
         else:
-            self._write(self._key + convert(text, self._types))
+            self._write(self._key + convert(text, self._types, self._allows))
         return text
 
 
