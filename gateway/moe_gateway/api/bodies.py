@@ -1,12 +1,14 @@
 """Reads a request's body, within limits, into a typed structure."""
 
 import asyncio
+import contextlib
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from moe_gateway.api.errors import ApiError, invalid
+from moe_gateway.api.tidying import tidied
 from moe_gateway.config.sizes import format_size
 from moe_gateway.json_input import parse_json
 
@@ -61,8 +63,10 @@ def convert(value: Any, kind: type[T], where: str = "") -> T:
     """`where` is the value's place in the request, for the message."""
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if item is not None}
-    try:
+    with contextlib.suppress(msgspec.ValidationError):
         return msgspec.convert(value, kind)
+    try:
+        return msgspec.convert(tidied(value, kind), kind)
     except msgspec.ValidationError as error:
         why, _, path = str(error).partition(" - at `$")
         param = (where + path.rstrip("`")).lstrip(".")

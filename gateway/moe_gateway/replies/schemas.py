@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 from moe_engine.errors import UserError
+from moe_gateway.replies.dialects import mended
 
 Schema = dict[str, Any]
 
@@ -36,6 +38,17 @@ def check_schema(schema: object, where: str) -> None:
         fault = "it holds a number that is not finite"
     if fault:
         raise UserError(f"{where} is not a valid JSON Schema: {fault}; correct the schema")
+
+
+def usable_schema(schema: Any, where: str) -> Schema:
+    """A valid schema is not touched. One careless tool must not fail every request."""
+    try:
+        check_schema(schema, where)
+    except UserError:
+        with suppress(RecursionError):
+            schema = mended(schema)
+        check_schema(schema, where)
+    return dict(schema)
 
 
 def violation(schema: Schema, document: str) -> str | None:

@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moe_gateway.api.bodies import Fields
+from moe_gateway.api.bodies import Fields, convert
 from moe_gateway.api.chat_fields import (
     MAX_TOOLS,
     Format,
     Part,
     call_of,
     message_of,
+    only_allowed,
+    result_parts,
     role_of,
     thinking_for,
     tool_of,
@@ -20,6 +22,13 @@ from moe_gateway.api.errors import Json, invalid
 from moe_gateway.api.openai_stream import StreamOptions
 from moe_gateway.api.sampling_fields import Count, SamplingFields, TopLogprobs
 from moe_gateway.conversation import Conversation, Message, Thinking, ToolSpec
+
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "required": "required",
+    "any": "required",
+}
 
 
 class Function(Fields, kw_only=True):
@@ -30,32 +39,51 @@ class Function(Fields, kw_only=True):
     arguments: Any = None
 
 
-class Wrapped(Fields, kw_only=True):
-    """A tool, a call or a named choice."""
+class Wrapped(Function, kw_only=True):
+    """A tool, a call or a named choice. Some clients write the function's fields directly in it."""
 
     type: str | None = None
-    id: str | None = None
-    function: Function = field(default_factory=Function)
+    id: str | int | None = None
+    function: Function | None = None
+
+    @property
+    def inner(self) -> Function:
+        return self.function or self
+
+
+class Allowed(Fields, kw_only=True):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Wrapped]
+
+
+class Choice(Wrapped, kw_only=True):
+    allowed_tools: Allowed | None = None
 
 
 class ChatMessage(Fields, kw_only=True):
     role: str
-    content: str | list[str | Part] | None = None
+    content: Any = None
     reasoning_content: str | None = None
     reasoning: Any = None
     tool_calls: list[Wrapped] | None = None
     function_call: Function | None = None
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
 
     def message(self, where: str) -> Message:
-        calls = [(call.id, call.function) for call in self.tool_calls or ()]
-        calls += [(None, self.function_call)] if self.function_call else []
-        reasoning = self.reasoning_content or self.reasoning
+        calls = [(_text(call.id), call.inner) for call in self.tool_calls or ()]
+        calls += [("", self.function_call)] if self.function_call else []
+        role = role_of(self.role, where)
+        content = result_parts(self.content) if role == "tool" else self.content
+        if not isinstance(content, str | None):
+            parts = [content] if isinstance(content, dict) and "type" in content else content
+            content = convert(parts, list[str | Part], f"{where}.content")
+        message = message_of(role, content)
+        reasoning = self.reasoning_content or self.reasoning or message.reasoning
         return replace(
-            message_of(role_of(self.role, where), self.content),
+            message,
             reasoning=reasoning if isinstance(reasoning, str) else "",
             calls=tuple(call_of(id, f.name or "", f.arguments) for id, f in calls),
-            call_id=self.tool_call_id or "",
+            call_id=_text(self.tool_call_id),
         )
 
 
@@ -73,7 +101,7 @@ class ChatRequest(SamplingFields, kw_only=True):
     top_logprobs: TopLogprobs = 0
     tools: Annotated[list[Wrapped], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
     functions: list[Any] | None = None
-    tool_choice: Literal["auto", "none", "required"] | Wrapped = "auto"
+    tool_choice: str | Choice = "auto"
     parallel_tool_calls: bool = True
     response_format: Format = field(default_factory=Format)
     reasoning_effort: str | None = None
@@ -83,15 +111,19 @@ class ChatRequest(SamplingFields, kw_only=True):
     chat_template_kwargs: Json = field(default_factory=dict)
 
     def conversation(self) -> Conversation:
-        choice, name = self.tool_choice, None
-        if isinstance(choice, Wrapped):
-            name, choice = choice.function.name, "required"
-            if not name:
-                raise invalid("tool_choice", 'write {"type": "function", "function": {"name": …}}')
+        choice = self.tool_choice
+        choice = Choice(type=choice) if isinstance(choice, str) else choice
+        tools, name, mode = self._tools(), choice.inner.name, _MODES.get(choice.type or "")
+        if allowed := choice.allowed_tools:
+            tools = only_allowed(tools, [tool.inner.name or "" for tool in allowed.tools])
+            mode = allowed.mode
+        if not name and not mode:
+            named = '{"type": "function", "function": {"name": …}}'
+            raise invalid("tool_choice", f"use auto, none, required or {named}")
         return Conversation(
             messages=[m.message(f"messages[{at}]") for at, m in enumerate(self.messages)],
-            tools=self._tools(),
-            tool_choice=choice,
+            tools=tools,
+            tool_choice="required" if name or not mode else mode,
             tool_name=name,
             parallel_calls=self.parallel_tool_calls,
             response_schema=self.response_format.response_schema("response_format"),
@@ -107,7 +139,7 @@ class ChatRequest(SamplingFields, kw_only=True):
             if tool.type == "custom":
                 raise invalid(f"tools[{at}].type", "custom tools need /v1/responses")
             if tool.type in (None, "function"):
-                f, where = tool.function, f"tools[{at}].function"
+                f, where = tool.inner, f"tools[{at}].function"
                 tools.append(tool_of(f.name, f.description, f.parameters, where, f.strict))
         return tools
 
@@ -119,3 +151,7 @@ class ChatRequest(SamplingFields, kw_only=True):
             enabled=next((switch for switch in switches if switch is not None), None),
             budget=next((budget for budget in budgets if budget is not None), None),
         )
+
+
+def _text(call_id: str | int | None) -> str:
+    return "" if call_id is None else str(call_id)

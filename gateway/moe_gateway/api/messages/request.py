@@ -14,6 +14,8 @@ from moe_gateway.api.chat_fields import (
     Part,
     call_of,
     message_of,
+    result_parts,
+    role_of,
     thinking_for,
     tool_of,
 )
@@ -45,11 +47,13 @@ class Block(Part, kw_only=True):
             return describe_tools([tool]) if tool else f"[tool {self.tool_name}]"
         if isinstance(self.source, dict) and self.source.get("type") == "text":
             return str(self.source.get("data", ""))
+        if self.type == "search_result":
+            parts = convert(result_parts(self.content), list[str | Part], "search_result.content")
+            return f"{self.source}\n{message_of('tool', parts).text}"
         return self
 
     def result(self, tools: dict[str, ToolSpec], where: str) -> Message:
-        content = [self.content] if isinstance(self.content, str) else self.content or []
-        parts = convert(content, list[str | Block], f"{where}.content")
+        parts = convert(result_parts(self.content), list[str | Block], f"{where}.content")
         text = message_of(
             "tool", [p if isinstance(p, str) else p.readable(tools) for p in parts]
         ).text
@@ -59,11 +63,12 @@ class Block(Part, kw_only=True):
 
 
 class Turn(Fields, kw_only=True):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block] | None = None
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[str | Block] | None = None
 
     def messages(self, tools: dict[str, ToolSpec], where: str) -> Iterator[Message]:
-        blocks = self.content if isinstance(self.content, list) else [Block(text=self.content)]
+        given = self.content if isinstance(self.content, list) else [self.content or ""]
+        blocks = [Block(text=block) if isinstance(block, str) else block for block in given]
         results = [
             block.result(tools, f"{where}.content[{at}]")
             for at, block in enumerate(blocks)
@@ -74,7 +79,7 @@ class Turn(Fields, kw_only=True):
         if parts or not results:
             uses = [block for block in blocks if block.type == "tool_use"]
             yield replace(
-                message_of(self.role, parts),
+                message_of(role_of(self.role, where), parts),
                 reasoning="\n".join(block.thinking for block in blocks if block.thinking),
                 calls=tuple(call_of(use.id, use.name or "", use.input) for use in uses),
             )
@@ -107,7 +112,7 @@ class OutputConfig(Fields, kw_only=True):
 
 class MessagesRequest(SamplingFields, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
-    system: str | list[Part] = ""
+    system: str | list[str | Part] = ""
     stop_sequences: list[str] | None = None
     tools: Annotated[list[AnthropicTool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
     tool_choice: ToolChoice = field(default_factory=ToolChoice)

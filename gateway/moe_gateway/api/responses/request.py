@@ -13,6 +13,8 @@ from moe_gateway.api.chat_fields import (
     Part,
     call_of,
     message_of,
+    only_allowed,
+    result_parts,
     role_of,
     thinking_for,
 )
@@ -51,8 +53,7 @@ class Item(Fields, kw_only=True):
                 arguments = {"input": self.input} if custom else self.arguments
                 return Message("assistant", calls=(call_of(self.call_id, name, arguments),))
             case "function_call_output" | "custom_tool_call_output":
-                output = [self.output] if isinstance(self.output, str) else self.output or []
-                parts = convert(output, list[str | Part], f"{where}.output")
+                parts = convert(result_parts(self.output), list[str | Part], f"{where}.output")
                 return replace(message_of("tool", parts), call_id=self.call_id or "")
             case "tool_search_output":
                 found = toolbox.add(self.tools, f"{where}.tools", found=True)
@@ -63,10 +64,16 @@ class Item(Fields, kw_only=True):
         return message_of("user", self.content) if self.content else None
 
 
-class NamedChoice(Fields, kw_only=True):
+class NamedChoice(Fields, kw_only=True, omit_defaults=True):
     type: str
     name: str | None = None
     namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None  # these two are for the type allowed_tools
+    tools: "list[NamedChoice] | None" = None
+
+    def flat_name(self, toolbox: Toolbox) -> str:
+        origin = toolbox.origin(flat_name(self.namespace, self.name or ""))
+        return flat_name(origin.namespace, origin.name)
 
 
 class ReasoningOptions(Fields, kw_only=True):
@@ -106,17 +113,19 @@ class ResponsesRequest(SamplingFields, kw_only=True):
             raise invalid("input", "give a string or at least one item")
         toolbox.add(self.tools, "tools")
         messages = self._messages(toolbox)
-        choice, name = self.tool_choice, None
+        choice, name, tools = self.tool_choice, None, list(toolbox.specs.values())
+        if isinstance(choice, NamedChoice) and choice.type == "allowed_tools":
+            names = [tool.flat_name(toolbox) for tool in choice.tools or () if tool.name]
+            choice, tools = choice.mode or "auto", only_allowed(tools, names)
         if isinstance(choice, NamedChoice):
             if not choice.name:
                 raise invalid(
                     "tool_choice", "use auto, none, required, or one tool's type and name"
                 )
-            origin = toolbox.origin(flat_name(choice.namespace, choice.name))
-            name, choice = flat_name(origin.namespace, origin.name), "required"
+            name, choice = choice.flat_name(toolbox), "required"
         return Conversation(
             messages=messages,
-            tools=list(toolbox.specs.values()),
+            tools=tools,
             tool_choice=choice,
             tool_name=name,
             parallel_calls=self.parallel_tool_calls,
