@@ -13,12 +13,14 @@ from moe_engine.models.base import Model
 from moe_gateway.forecast.placement import Placement
 
 # Percentages of the experts cached, and of decoding's choices that the engine's cache then hits:
-# on benchmarks/standin/traces/synthetic-typical.npy, and on expert-suites/coding-prompts.jsonl.
+# on benchmarks/standin/traces/synthetic-typical.npy, on that trace narrowed to 32 experts, and on
+# expert-suites/coding-prompts.jsonl.
 HIT_CURVES = {
     "qwen35moe": (
         (0, 2.6, 4.5, 8.2, 12.5, 18, 25, 35, 50, 65, 80, 100),
         (0, 25.7, 38.7, 54.9, 66.4, 74.9, 81.5, 87.8, 93.4, 96.7, 98.6, 100),
     ),
+    "gpt-oss": ((0, 5, 12.5, 25, 37.5, 50, 65, 80, 100), (0, 15, 33, 54, 68, 78, 87, 94, 100)),
     "granitemoe": ((0, 10.3, 20.8, 41.5, 62.3, 83, 100), (0, 21.5, 40.1, 68.7, 88.7, 98, 100)),
 }
 EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be written back to leave
@@ -45,13 +47,15 @@ def estimate(model: Model, placement: Placement, rates: Mapping[str, float]) -> 
     whole, on_disk = model.experts.nbytes, placement.disk["experts"]
     vram = hit_share(model, placement.vram.get("experts", 0) / whole)
     cached = hit_share(model, 1 - on_disk / whole)
-    if on_disk:
+    if on_disk and not model.dense:
         vram = max(vram / EXCLUSIVE_MISSES, 1 - (1 - vram) * EXCLUSIVE_MISSES)
     hits = {"vram": vram, "ram": cached - vram, "disk": 1 - cached}
     return Speed(hits, _token(model, placement, rates, hits), _prompt(model, placement, rates))
 
 
 def hit_share(model: Model, cached: float) -> float:
+    if model.dense:
+        return cached
     curve = HIT_CURVES.get(model.file.architecture, HIT_CURVES["qwen35moe"])
     return float(np.interp(100 * cached, *curve)) / 100
 
@@ -68,6 +72,8 @@ def _token(
         return {"cpu": (dense + routed) / (CPU_SHARE * rates["ram"]), "disk": disk}
     expert = routed / layers / used
     upload, compute = expert / rates["bus"], expert / (CPU_SHARE * rates["ram"])
+    if model.dense:  # whose misses are never uploaded
+        upload = compute
     misses = sum(
         math.comb(used, n)
         * hits["ram"] ** n
