@@ -48,8 +48,8 @@ def measure(runner: Any, position: int, rows: int = 1) -> dict[str, float]:
         mock.patch.object(ops, "add_experts"),
         mock.patch.object(ops._link, "mailbox", 0),
     ):
-        x, tiles = runner._embed([Feed(sequence, [1] * rows)])
-        trunk = graph_seconds(ops, lambda: (model.forward(ops, x, tiles), model.logits(ops, x)))
+        x, tiles = runner._embed(Feed(sequence, [1] * rows))
+        trunk = graph_seconds(ops, lambda: model.step(ops, x, tiles))
         output = graph_seconds(ops, lambda: ops.linear(x, model.output))
     runner.sequences.destroy(sequence)
     output_bytes = model.vocab * model.output.format.row_bytes(model.hidden)
