@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -55,7 +56,8 @@ def launch(
     with tempfile.TemporaryDirectory() as fresh, session.log.open("ab") as log:
         env = {name: value for name, value in os.environ.items() if not name.startswith("MOE_")}
         env |= dict.fromkeys(_OWN_FOLDERS, str(home or fresh))
-        _share_kernels(home or Path(fresh))
+        own = Path(home or fresh) / "moe-gateway"
+        _copy_kernels(folders.cache_dir(), own)
         start = time.monotonic()
         limit = None if ram == "auto" else parse_size(ram)
         program = Confined(command, limit, env=env, stdout=log, stderr=log)
@@ -67,20 +69,19 @@ def launch(
                 wait_until_warm(client)
                 record["warm_seconds"] = time.monotonic() - start
                 record["device"] = client.status()["device"]
-            yield Daemon(program, client, Control(port, Path(home or fresh) / "moe-gateway"))
+            yield Daemon(program, client, Control(port, own))
             with program.deadline(10):
                 record["status"] = client.status()
         finally:
             record |= program.close()
+            _copy_kernels(own, folders.cache_dir())
 
 
-def _share_kernels(home: Path) -> None:
-    """Compiled kernels are the one part of the cache that launches share."""
-    kernels, link = folders.cache_dir() / "kernels", home / "moe-gateway" / "kernels"
-    kernels.mkdir(parents=True, exist_ok=True)
-    if not link.parent.exists():
-        link.parent.mkdir(mode=0o700)
-        link.symlink_to(kernels)
+def _copy_kernels(source: Path, target: Path) -> None:
+    """They are the one part of the cache that launches share. The sandbox follows no link out."""
+    target.mkdir(0o700, parents=True, exist_ok=True)
+    if (source / "kernels").is_dir():
+        shutil.copytree(source / "kernels", target / "kernels", dirs_exist_ok=True)
 
 
 def _first_token(program: Confined, client: Client) -> None:

@@ -101,7 +101,7 @@ class _Loader:
 
             experts = self._experts(spare_cores=1)  # for the gateway, and to drive the GPU
             self.progress("preparing the GPU's kernels", 0.0)
-            setup = GpuSetup(gpu, self.model, self.settings)
+            setup = GpuSetup(gpu, self.model, self.settings, self.ram_limit)
             budget = self._ram_budget()
             plan = make_plan(self.model, self.settings, budget, setup.budget)
             if self.settings.device == "auto":

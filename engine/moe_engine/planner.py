@@ -16,7 +16,8 @@ from moe_engine.sequences import pages_for, pages_per_block
 
 LEAST_CONTEXT = 1024
 SMALLEST_PASS = 64
-DRIVER_HEADROOM = 40 * MIB  # for graphs, and the tables that map pinned RAM
+GRAPH_BYTES = 28 * MIB
+PINNED_BYTES_PER_TABLE_BYTE = 512  # the card maps each 4 KiB page with 8 bytes
 SMALL_BUFFERS = 12 * MIB  # the link, a step's inputs, masks
 DESKTOP_HEADROOM = 256 * MIB  # of the free VRAM, which `auto` leaves alone
 # llguidance keeps 143 MiB for Qwen3.6's 248,320 tokens, and takes 170 MiB while it builds them.
@@ -73,6 +74,12 @@ class DoesNotFit(UserError):
 def vram_limit(asked: int | None, usable: int) -> int:
     """`limits.vram` as a figure. `usable` is the VRAM that other programs do not hold."""
     return min(asked or usable - DESKTOP_HEADROOM, usable)
+
+
+def driver_headroom(model: Model, ram_limit: int) -> int:
+    """The VRAM that the driver takes later on its own: for graphs, and to map pinned RAM."""
+    pinned = min(ram_limit, model.experts.nbytes + model.embedding.nbytes + ram_limit // 6)
+    return GRAPH_BYTES + round_up(pinned // PINNED_BYTES_PER_TABLE_BYTE, 2 * MIB)
 
 
 def grammar_bytes(model: Model) -> int:

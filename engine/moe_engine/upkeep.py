@@ -9,7 +9,7 @@ from moe_engine.loader import Engine
 from moe_engine.memory import pressure, vram_audit
 
 RAM_SECONDS = 0.5
-VRAM_SECONDS = 60.0  # only while there is work, since NVML keeps a laptop's GPU awake
+VRAM_SECONDS = 10.0  # only while there is work, since NVML keeps a laptop's GPU awake
 
 
 class Upkeep:

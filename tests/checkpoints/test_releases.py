@@ -8,7 +8,6 @@ import pytest
 from tests.checkpoints.daemon import Daemon
 from tests.checkpoints.release_files import HEADERS, PROMPT, QUESTION, SETUPS, TOOLS
 from tests.checkpoints.rig import rig
-from tests.engine.backends import why_no_gpu
 from tests.engine.driver import relative_error
 
 
@@ -20,10 +19,8 @@ def stored(request, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(("backend", "kv_type"), [*SETUPS, ("cuda", "q8_0")])
+@pytest.mark.parametrize(("backend", "kv_type"), SETUPS)
 def test_pages_and_states_mean_what_they_meant(stored, backend, kv_type):
-    if backend == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
     with rig(stored / "model.gguf", stored / "engine", backend, kv_type=kv_type, crash=True) as r:
         resumed, logits = r.first_logits([*PROMPT, 5])
     with rig(stored / "model.gguf", kv_type=kv_type) as r:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from moe_engine import _native
 from moe_engine.batch import Feed
 from moe_engine.memory.base import MIB
-from moe_engine.planner import Plan
+from moe_engine.planner import make_plan
 from moe_engine.sampling import Draw
 from tests.engine.driver import feed, logits, relative_error, running
 
@@ -151,7 +152,9 @@ def test_buffered_reads_give_the_same_bits(tiny_model, monkeypatch):
 def test_embeddings_read_on_demand_give_the_same_bits(tiny_model, monkeypatch):
     expected = logits(tiny_model(), TOKENS[:90], "cpu", [40, 30])
     monkeypatch.setattr("moe_engine.embedding.LARGEST_GAP_BYTES", 4000)
-    monkeypatch.setattr("moe_engine.loader.make_plan", lambda *_: Plan(1024, 16, ()))
+    monkeypatch.setattr(
+        "moe_engine.loader.make_plan", lambda *given: replace(make_plan(*given), embedding_rows=16)
+    )
     assert np.array_equal(logits(tiny_model(), TOKENS[:90], "cpu", [40, 30]), expected)
 
 

@@ -10,13 +10,13 @@ from moe_engine.models.base import Model
 from moe_engine.ops.tensors import KV_FORMATS, PAGE_TOKENS
 from moe_engine.planner import (
     CPU_PACING,
-    DRIVER_HEADROOM,
     GPU_PACING,
     SMALL_BUFFERS,
     Budget,
     DoesNotFit,
     Plan,
     decode_scratch_bytes,
+    driver_headroom,
     make_plan,
     pass_scratch_bytes,
     pass_tokens,
@@ -91,7 +91,9 @@ def _choose_device(
     runtime = PROCESS_BYTES + PROCESS_BYTES_PER_TOKEN * model.vocab + HEADROOM_BYTES + RAM_HEADROOM
     reason = hardware.no_card
     if hardware.usable_vram:
-        cuda = hardware.cuda_context_bytes + DRIVER_HEADROOM + SMALL_BUFFERS
+        cuda = (
+            hardware.cuda_context_bytes + driver_headroom(model, hardware.ram_limit) + SMALL_BUFFERS
+        )
         vram = Budget(max(0, vram_limit(settings.vram_limit, hardware.usable_vram)), cuda)
         ram = Budget(hardware.ram_limit, runtime + CUDA_RAM_BYTES)
         try:

@@ -24,11 +24,11 @@ from moe_engine.ops.cuda.probe import GpuUnusable
 from moe_engine.ops.cuda.runner import GraphRunner
 from moe_engine.ops.tensors import KV_FORMATS
 from moe_engine.planner import (
-    DRIVER_HEADROOM,
     GPU_PACING,
     SMALL_BUFFERS,
     Budget,
     decode_scratch_bytes,
+    driver_headroom,
     vram_limit,
 )
 from moe_engine.protocol import EngineSettings
@@ -48,7 +48,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
 class GpuSetup:
     """Making one loads the kernels and measures what the driver has taken."""
 
-    def __init__(self, gpu: Gpu, model: Model, settings: EngineSettings) -> None:
+    def __init__(self, gpu: Gpu, model: Model, settings: EngineSettings, ram_limit: int) -> None:
         self._gpu, self._model, self._settings = gpu, model, settings
         widest = max(model.hidden, model.experts.layers[0].up.rows)
         if not rows_at_once(widest):
@@ -60,8 +60,8 @@ class GpuSetup:
         self.vram_reader, self.notes = open_vram_reader(model.file.paths, settings, gpu.name)
         used, free = gpu.used_bytes(), gpu.free_bytes()
         limit = vram_limit(settings.vram_limit, used + free)
-        self.budget = Budget(limit, used + DRIVER_HEADROOM + SMALL_BUFFERS)
-        self._driver_bytes = used + DRIVER_HEADROOM
+        self._driver_bytes = used + driver_headroom(model, ram_limit)
+        self.budget = Budget(limit, self._driver_bytes + SMALL_BUFFERS)
         self.vram, self.pinned = Arena(DeviceMemory(gpu), limit), PinnedMemory(gpu)
         self._link: Link | None = None
 
