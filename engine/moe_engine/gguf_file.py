@@ -99,6 +99,12 @@ def read_gguf(path: Path) -> GgufFile:
     return _with_other_shards(given, count) if count > 1 else given
 
 
+def read_metadata(path: Path) -> GgufFile:
+    """Gives no tensors, so they may be of any type, or missing."""
+    given = model_in(path)
+    return _read_file((shard_paths(given) or [given])[0], tensors=False)
+
+
 def _with_other_shards(given: GgufFile, count: int) -> GgufFile:
     paths = shard_paths(given.path)
     if len(paths) != count:
@@ -127,12 +133,12 @@ def _with_other_shards(given: GgufFile, count: int) -> GgufFile:
     return GgufFile(paths[0], metadata, tensors, tuple(paths[1:]))
 
 
-def _read_file(path: Path) -> GgufFile:
+def _read_file(path: Path, tensors: bool = True) -> GgufFile:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise UserError(f"{path} is not a regular file; give the path of a .gguf file")
         with path.open("rb", buffering=0) as stream:
-            return _parse(_Header(path, stream))
+            return _parse(_Header(path, stream), tensors)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist; give the path of a .gguf file") from None
     except OSError as error:
@@ -193,13 +199,15 @@ class _Header:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def _parse(header: _Header) -> GgufFile:
+def _parse(header: _Header, tensors: bool) -> GgufFile:
     path = header.path
     _check_signature(header)
     tensor_count = header.count("tensors", MAX_ENTRIES)
     key_count = header.count("keys", MAX_ENTRIES)
     file = GgufFile(path, {header.string(): header.value() for _ in range(key_count)}, {})
     _check_kind(file)
+    if not tensors:
+        return file
     entries = []
     for _ in range(tensor_count):
         name = header.string()

@@ -16,6 +16,7 @@ import msgspec
 Device = Literal["auto", "cpu", "cuda"]
 KvType = Literal["q8_0", "f16", "f32", "q4_0", "tq3"]
 Storage = Literal["auto", "direct", "kvikio"]
+UpstreamApi = Literal["auto", "vllm", "sglang", "llamacpp"]
 FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
 
 MAX_TOP_LOGPROBS = 20
@@ -28,6 +29,16 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
 class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     pass
+
+
+class Upstream(Record, frozen=True, kw_only=True):
+    """Another serving engine, for the gateway's relay to use."""
+
+    url: str
+    api: UpstreamApi = "auto"
+    api_key: str = ""
+    model: str = ""  # needed only if it serves several
+    timeout: float = 0  # seconds of silence; 0 is unlimited
 
 
 class EngineSettings(Record, frozen=True, kw_only=True):
@@ -57,6 +68,7 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     read_threads: int | None = None
     upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
     bus_limit: float | None = None  # bytes a second; imitates a slower link, for benchmarks
+    upstream: Upstream | None = None
 
 
 class Sampling(Record, frozen=True, kw_only=True):
@@ -228,6 +240,7 @@ class Finished(Message, frozen=True, kw_only=True):
     id: int
     reason: FinishReason
     detail: str = ""  # the stop string, or the error's message
+    refused: bool = False  # the error is the request's own, so trying again would not help
     cached_tokens: int = 0
     prompt_seconds: float = 0.0  # from leaving the queue to the first token
     decode_seconds: float = 0.0  # from the first token to the last

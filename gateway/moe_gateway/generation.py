@@ -55,6 +55,7 @@ class Done:
 @dataclass(frozen=True)
 class Failed:
     message: str
+    refused: bool = False
 
 
 Event = protocol.Progress | Sampled | ReplyEvent | CallBroken | Done | Failed
@@ -79,7 +80,7 @@ class Generation:
                 yield event
             case protocol.Finished(reason="error" | "cancelled"):
                 yield from self._break_call()
-                yield Failed(event.detail or "the request was cancelled")
+                yield Failed(event.detail or "the request was cancelled", event.refused)
             case protocol.Finished():
                 yield from self._finish(event)
 

@@ -61,6 +61,14 @@ def outline(files: Listing, folder: Path) -> Path:
     return first
 
 
+def header(files: Listing, folder: Path) -> Path:
+    """The start of the first file, which has all of the metadata."""
+    url, file = next(iter(files.items()))
+    path = fetch_start(url, file, folder, HEADER_BYTES, hub.get_token())
+    os.truncate(path, min(file.size, HEADER_BYTES))
+    return path
+
+
 def pull(files: Listing, folder: Path) -> Path:
     """Gives the model's file, or the folder of its shards. Files get their names once all are whole
     and checked. Until then they lie in a hidden folder that is named after a checksum, so a model

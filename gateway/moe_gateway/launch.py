@@ -15,6 +15,8 @@ from moe_gateway.control.app import build_control_app
 from moe_gateway.control.listener import control_listener
 from moe_gateway.first_run import starter_advice, starter_model
 from moe_gateway.footprint import settled_footprint
+from moe_gateway.relay import RELAY_COMMAND
+from moe_gateway.relay.header import find_header
 from moe_gateway.served_model import find_model, load_model
 from moe_gateway.server import bind, serve
 from moe_gateway.service import Service
@@ -29,7 +31,10 @@ log = logging.getLogger(__name__)
 def launch(settings: Settings, sources: Sources, worker_command: Sequence[str]) -> None:
     with bind(settings.server) as listener:
         suite = read_suite(settings.cache.suite)
-        path = find_model(settings.model.path) if settings.model.path else starter_model()
+        if settings.engine.url:
+            path, worker_command = find_header(settings.model.path), RELAY_COMMAND
+        else:
+            path = find_model(settings.model.path) if settings.model.path else starter_model()
         model = load_model(path, settings)
         store = SessionStore(folders.cache_dir() / "sessions", model.text_key())
         sessions = Sessions(

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from moe_engine.errors import UserError
-from moe_engine.gguf_file import GgufFile, read_gguf
+from moe_engine.gguf_file import GgufFile, read_gguf, read_metadata
 from moe_engine.protocol import Sampling
 from moe_engine.shards import model_in, model_name
 from moe_engine.tokenizer import Tokenizer
@@ -70,7 +70,7 @@ def find_model(name: str) -> Path:
 
 def load_model(path: Path, settings: Settings) -> ServedModel:
     """Keeps nothing of the header, whose string lists take tens of megabytes."""
-    file = read_gguf(path)
+    file = read_metadata(path) if settings.engine.url else read_gguf(path)
     architecture = file.architecture
     tokenizer = Tokenizer(Vocabulary.from_gguf(file))
     shown = Path(os.fsencode(path).decode(errors="replace"))

@@ -45,7 +45,7 @@ class Job:
 
 
 class Supervisor:
-    """Jobs submitted while there is no worker wait for the next. Use it from the event loop only."""
+    """Jobs submitted while there is no worker wait for the next. Use it on the event loop only."""
 
     def __init__(self, command: Sequence[str], settings: protocol.EngineSettings) -> None:
         self.settings = settings
@@ -104,6 +104,8 @@ class Supervisor:
 
     async def stats(self) -> protocol.Stats | None:
         """Fresh figures, or the last ones if the worker is too busy to answer."""
+        if self.settings.upstream:
+            return None
         if self._worker:
             self._stats_arrived.clear()
             self._worker.send(protocol.GetStats())
@@ -122,6 +124,7 @@ class Supervisor:
 
     async def configure(self, settings: protocol.EngineSettings) -> protocol.Configured | None:
         """Settings that the worker has taken also hold for later workers."""
+        self._need_local_engine("changing limits, caches or threads")
         question = protocol.Configure(id=next(self._ids), settings=settings)
         answer: protocol.Configured | None = await self._ask(question, None)
         if answer and not answer.refusal and self.ready:
@@ -130,9 +133,14 @@ class Supervisor:
         return answer
 
     async def trace(self, on: bool) -> protocol.Routing | None:
+        self._need_local_engine("recording routing")
         question = protocol.Trace(id=next(self._ids), on=on)
         answer: protocol.Routing | None = await self._ask(question, None)
         return answer
+
+    def _need_local_engine(self, what: str) -> None:
+        if self.settings.upstream:
+            raise UserError(f"{what} needs the local engine; restart without engine.url")
 
     async def _ask(self, question: Question, seconds: float | None) -> Any:
         """A question without a deadline wakes the worker."""

@@ -1,6 +1,7 @@
 """Runs one plan on the engine and delivers its reply, streamed or whole."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from moe_gateway.supervisor import Job, JobEvent
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 10.0
+SILENT_HEARTBEATS = 10  # before a whole reply gets headers; Qwen Code waits 120 s for them
 # A write costs far more than the tokens in it, so a fast chat reply is sent in batches. Text
 # completions are not, since benchmarks time their chunks.
 GATHER_SECONDS = 0.025
@@ -32,6 +34,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_WAITING_HEADERS = [(b"content-type", b"application/json"), *_STREAM_HEADERS[1:]]
 
 
 def new_id(prefix: str) -> str:
@@ -113,14 +116,27 @@ class Exchange:
             log.info("%s: %s", scope["path"], _summary(self._outcome))
 
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        while not self._outcome:
-            for _ in self._frames(await job.events.get()):
-                pass
-        if isinstance(self._outcome, Failed):
-            response = _error(self._outcome).response(scope["path"])
-        else:
-            response = json_response(self._writer.body(self._outcome))
-        await response(scope, receive, send)
+        """A long wait gets spaces before its JSON, at the price of an early status."""
+        outcome = await self._collect(job, HEARTBEAT_SECONDS * SILENT_HEARTBEATS)
+        if isinstance(outcome, Failed):
+            return await _error(outcome).response(scope["path"])(scope, receive, send)
+        if outcome:
+            return await json_response(self._writer.body(outcome))(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": _WAITING_HEADERS})
+        while not outcome:
+            await send({"type": "http.response.body", "body": b" ", "more_body": True})
+            outcome = await self._collect(job, HEARTBEAT_SECONDS)
+        if isinstance(outcome, Done):  # a failure leaves the body unfinished, so clients retry
+            body = msgspec.json.encode(self._writer.body(outcome))
+            await send({"type": "http.response.body", "body": body})
+
+    async def _collect(self, job: Job, seconds: float) -> Done | Failed | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._outcome:
+                    for _ in self._frames(await job.events.get()):
+                        pass
+        return self._outcome
 
     async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -158,6 +174,8 @@ class Exchange:
 
 
 def _error(failure: Failed) -> ApiError:
+    if failure.refused:
+        return ApiError(400, failure.message)
     return ApiError(503, failure.message, "engine_error")
 
 

@@ -5,10 +5,19 @@ import os
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from moe_engine.protocol import MAX_DRAFTS, Device, EngineSettings, KvType, Storage
+from moe_engine.protocol import (
+    MAX_DRAFTS,
+    Device,
+    EngineSettings,
+    KvType,
+    Storage,
+    Upstream,
+    UpstreamApi,
+)
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import exact_size, parse_size
 from moe_gateway.json_input import parse_json
@@ -65,6 +74,26 @@ def _table(value: Any) -> Any:
 
 def _switch(value: Any) -> Any:
     return {"true": "on", "false": "off"}.get(str(value).lower(), _word(value))
+
+
+def _url(text: str) -> str:
+    """The server's root, also from the address that OpenAI's clients are given."""
+    if not text:
+        return ""
+    url = urlsplit(text if "://" in text else f"http://{text}")
+    if "@" in url.netloc:
+        raise ValueError("leave out the user and password, and set engine.api_key")
+    plain = re.fullmatch(r"[!-~]+", text) and not url.query and not url.fragment
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or not plain:
+        raise ValueError("write an address such as http://gpu-box:8000")
+    path = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url.path)
+    return f"{url.scheme}://{url.netloc}{path}"
+
+
+def _header_text(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("an HTTP header takes plain ASCII only")
+    return text
 
 
 Auto = BeforeValidator(_auto)
@@ -127,6 +156,10 @@ class EngineSection(Section):
     storage: Annotated[Storage, Word] = "auto"
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
+    url: Annotated[str, AfterValidator(_url)] = ""
+    api: Annotated[UpstreamApi, Word] = "auto"
+    api_key: Annotated[str, AfterValidator(_header_text), Field(repr=False)] = ""
+    timeout: Annotated[float, BeforeValidator(_duration)] = 600  # seconds; 0 is never
 
 
 class ReasoningSection(Section):
@@ -158,8 +191,10 @@ class Settings(Section):
 
     def shown(self) -> dict[str, Any]:
         """Every value by its key, with the API keys hidden."""
-        hidden = ["(hidden)"] * len(self.server.api_key)
-        return {key: self.value(key) for key in KEYS} | {"server.api_key": hidden}
+        return {key: self.value(key) for key in KEYS} | {
+            "server.api_key": ["(hidden)"] * len(self.server.api_key),
+            "engine.api_key": self.engine.api_key and "(hidden)",
+        }
 
     def text(self, key: str) -> str:
         return as_text(key, self.shown()[key])
@@ -192,6 +227,17 @@ class Settings(Section):
             threads=self.engine.threads,
             upload_share=self.engine.upload_share,
             bus_limit=self.engine.bus_limit,
+            upstream=self._upstream() if self.engine.url else None,
+        )
+
+    def _upstream(self) -> Upstream:
+        engine = self.engine
+        return Upstream(
+            url=engine.url,
+            api=engine.api,
+            api_key=engine.api_key,
+            model=self.model.alias,
+            timeout=engine.timeout,
         )
 
 

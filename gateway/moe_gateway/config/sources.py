@@ -89,7 +89,8 @@ def _validated(assignments: Iterable[Assignment]) -> Settings:
     except ValidationError as error:
         fault = error.errors()[0]
         bad = chosen[".".join(map(str, fault["loc"][:2]))]
-        shown = "that value" if bad.key == "server.api_key" else repr(bad.value)
+        secret = bad.key.endswith("api_key") or bad.key == "engine.url"
+        shown = "that value" if secret else repr(bad.value)
         why = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise UserError(f"{bad.source}: {bad.key} cannot be {shown}; {why}") from None
 

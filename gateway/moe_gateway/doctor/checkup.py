@@ -32,6 +32,10 @@ def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
         yield Finding.of_error("config", "fail", error)
     settings |= daemon.settings if daemon else {}
 
+    if url := settings["engine.url"]:
+        yield Finding("engine", "n/a", f"{url} computes, so this machine is not checked")
+        yield from sandbox.check_unit(daemon)
+        return
     model = None
     try:
         name = model_name or (daemon.status["model"]["path"] if daemon else settings["model.path"])

@@ -43,6 +43,8 @@ class Visit:
         self._faithful = True  # the client gets all that the tokens say
         self._done: Done | None = None
         self._closed = False
+        self._miss: Miss | None = None
+        self._earlier_miss = session.miss
         session.used_at = time.time()
         if not self._side:
             self._expected, self._cause = self._expectation()
@@ -55,6 +57,8 @@ class Visit:
             self._read = event.done_tokens
             if not self._started:
                 self._start(event.cached_tokens)
+        elif event.cached_tokens > self._usage.cached_tokens:  # vLLM tells only at the end
+            self._count_cached(event.cached_tokens)
 
     def hear(self, event: Event) -> None:
         match event:
@@ -126,7 +130,12 @@ class Visit:
         return min(session.read_tokens, len(prompt)), cause
 
     def _start(self, cached_tokens: int) -> None:
-        self._started, self._usage.cached_tokens = True, cached_tokens
-        self._usage.queue_seconds = time.monotonic() - self._arrived_at
-        if not self._side and self._expected - cached_tokens > FEW_TOKENS:
-            self.session.miss = Miss(self._cause, self._expected - cached_tokens, time.time())
+        self._started, self._usage.queue_seconds = True, time.monotonic() - self._arrived_at
+        self._count_cached(cached_tokens)
+
+    def _count_cached(self, tokens: int) -> None:
+        self._usage.cached_tokens, session = tokens, self.session
+        if self._miss and session.miss is self._miss:
+            session.miss = self._earlier_miss
+        if not self._side and self._expected - tokens > FEW_TOKENS:
+            session.miss = self._miss = Miss(self._cause, self._expected - tokens, time.time())

@@ -82,6 +82,9 @@ class Flight:
         elif isinstance(event, Progress):
             self._progress(event, now)
         else:
+            if (late := event.cached_tokens - self._cached) > 0:  # vLLM tells only at the end
+                self._totals.cached_tokens += late
+                self._activity.cached_share = event.cached_tokens / self._prompt_tokens
             self.end({"error": "failed", "cancelled": "cancelled"}.get(event.reason, "completed"))
 
     def end(self, outcome: str = "cancelled") -> None:

@@ -24,7 +24,7 @@ class Monitor:
         self._worker_pid: int | None = None
 
     async def snapshot(self, supervisor: Supervisor, settings: Settings) -> dict[str, Any]:
-        ready, pid = supervisor.ready, supervisor.worker_pid
+        ready, pid = supervisor.ready, None if settings.engine.url else supervisor.worker_pid
         card = (ready.device, pid) if ready and pid and ready.device != "cpu" else None
         sensors, stats = await asyncio.gather(self._sensors.read(card), supervisor.stats())
         now = time.monotonic()

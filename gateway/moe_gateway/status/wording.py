@@ -50,7 +50,8 @@ def state(status: Json) -> str:
 
 def queue(status: Json) -> str:
     """The engine knows of requests that it has set aside, which the gateway sees as running."""
-    counts = status["engine"] or {"running": 0, "queued": status["requests"]}
+    running = sum(request["stage"] != "queued" for request in status["activity"]["requests"])
+    counts = status["engine"] or {"running": running, "queued": status["requests"] - running}
     return f"{counts['running']} running, {counts['queued']} waiting"
 
 

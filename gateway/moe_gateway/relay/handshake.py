@@ -1,0 +1,106 @@
+"""Finds out what the upstream is, and that it reads token ids as the gateway does."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Struct, field
+
+from moe_engine import protocol
+from moe_engine.errors import UserError
+from moe_engine.vocabulary import Vocabulary
+from moe_gateway.relay.dialect import Dialect
+from moe_gateway.relay.link import Link, UpstreamError
+from moe_gateway.relay.llama import Llama
+from moe_gateway.relay.sglang import Sglang
+from moe_gateway.relay.vllm import Vllm
+
+DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "llamacpp": Llama}
+ANSWER_SECONDS = 20  # less than the silence after which the gateway takes a worker for hung
+RETRY_SECONDS = 1
+_SAMPLE = "def parse(self, request): return {'naïve': 42}  # whether the tokenizers agree"
+
+
+class _Meta(Struct):
+    n_ctx: int | None = None  # llama-server's, for one slot
+
+
+class _Model(Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
+    meta: _Meta | None = None
+
+
+class _Listing(Struct):
+    data: list[_Model]
+
+
+class _Tokens(Struct):
+    tokens: list[int] = field(default_factory=list)
+
+
+async def shake_hands(
+    link: Link, vocabulary: Vocabulary, context: int, send: Callable[[protocol.Event], None]
+) -> tuple[Dialect, protocol.Ready]:
+    upstream = link.upstream
+    try:
+        model = _choose(await _models(link, send), upstream.model)
+        kind = upstream.api if upstream.api != "auto" else model.owned_by or ""
+        dialect = DIALECTS.get(kind, Vllm)(model.id, vocabulary)
+        notes = await _compare_tokenizers(link, dialect)
+    except TimeoutError:
+        raise UserError(f"{upstream.url} does not answer; check engine.url") from None
+    except UpstreamError as error:
+        raise UserError(f"{upstream.url}: {error}") from None
+    if stated := model.max_model_len or (model.meta and model.meta.n_ctx):
+        context = min(context, stated - dialect.spare_tokens)
+    device = f"{dialect.name} via {upstream.url}"
+    return dialect, protocol.Ready(device=device, context=context, notes=notes)
+
+
+async def _models(link: Link, send: Callable[[protocol.Event], None]) -> list[_Model]:
+    """Waits for an upstream that says it is loading."""
+    while True:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return msgspec.convert(await link.ask("/v1/models"), _Listing).data
+        except msgspec.ValidationError:
+            raise UpstreamError("lists no models at /v1/models; check engine.url") from None
+        except UpstreamError as error:
+            if error.status != 503:
+                raise
+        send(protocol.Loading(stage="waiting for the upstream engine", fraction=0.0))
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+def _choose(models: list[_Model], wanted: str) -> _Model:
+    found = [model for model in models if model.id == wanted] or models
+    names = sorted({model.id for model in found})
+    if not names:
+        raise UpstreamError("serves no model; load one there")
+    if len(names) > 1:
+        raise UpstreamError(f"serves several models; set model.alias to one of {names[:20]}")
+    return found[0]
+
+
+async def _compare_tokenizers(link: Link, dialect: Dialect) -> list[str]:
+    """With another vocabulary every reply would be nonsense, and nothing would say why."""
+    vocabulary = dialect.vocabulary
+    text = _SAMPLE.encode() + (b"" if vocabulary.eos is None else vocabulary.piece(vocabulary.eos))
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            answer = await link.ask("/tokenize", dialect.tokenize_body(text.decode()))
+        tokens = dialect.read(answer, _Tokens).tokens
+    except UpstreamError as error:
+        if error.status in (401, 403):  # llama-server lists its models without a key
+            raise
+        tokens = []
+    if not tokens:
+        return ["the upstream engine has no /tokenize, so its vocabulary has not been checked"]
+    if b"".join(map(vocabulary.piece, tokens)) != text:
+        raise UpstreamError(
+            f"serves {dialect.model!r}, whose vocabulary differs from model.path's; give a GGUF "
+            "of the same model"
+        )
+    return []

@@ -1,0 +1,106 @@
+"""llama-server's own /completion."""
+
+from functools import cached_property
+
+from msgspec import Struct
+
+from moe_engine.protocol import Logprobs
+from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, shared_sampling
+from moe_gateway.relay.link import Json, UpstreamError
+
+_RANDOM_SEED = (1 << 32) - 1
+
+
+class _Candidate(Struct):
+    id: int
+    logprob: float | None  # None is minus infinity
+    top_logprobs: "list[_Candidate]" = []
+
+    @property
+    def value(self) -> float:
+        return float("-inf") if self.logprob is None else self.logprob
+
+
+class _Progress(Struct):
+    cache: int
+    processed: int
+
+
+class _Event(Struct):
+    stop: bool
+    content: str = ""
+    tokens: list[int] = []
+    tokens_predicted: int = 0
+    stop_type: str = ""
+    prompt_progress: _Progress | None = None
+    completion_probabilities: list[_Candidate] = []
+
+
+class Llama(Dialect):
+    name, route = "llama-server", "/completion"
+
+    def body(self, ask: Ask) -> Json:
+        sampling = ask.sampling
+        return shared_sampling(sampling) | {
+            "prompt": ask.prompt,
+            "n_predict": ask.max_tokens,
+            "stream": True,
+            "cache_prompt": True,
+            "return_tokens": True,
+            "return_progress": True,
+            "ignore_eos": ask.ignore_eos,
+            "n_probs": 0 if ask.top_logprobs is None else max(ask.top_logprobs, 1),
+            "top_k": sampling.top_k,
+            "repeat_penalty": sampling.repeat_penalty,
+            "repeat_last_n": sampling.repeat_last_n,
+            "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
+            "logit_bias": [[int(token), bias] for token, bias in clamped_bias(sampling).items()],
+        }
+
+    def tokenize_body(self, text: str) -> Json:
+        return {"model": self.model, "content": text, "add_special": False, "parse_special": True}
+
+    def chunk(self, event: Json, seen: int) -> Chunk:
+        parsed = self.read(event, _Event)
+        if progress := parsed.prompt_progress:
+            return Chunk(cached_tokens=progress.cache, done_tokens=progress.processed)
+        if parsed.stop:
+            return Chunk(finish="length" if parsed.stop_type == "limit" else "stop")
+        withheld = self._withheld(parsed, parsed.tokens_predicted - seen - len(parsed.tokens))
+        logprobs: list[Logprobs | None] = [None] * len(withheld)
+        for row in parsed.completion_probabilities:
+            top = [(other.id, other.value) for other in row.top_logprobs]
+            logprobs.append(Logprobs(chosen=row.value, top=top))
+        return Chunk(withheld + parsed.tokens, logprobs)
+
+    def _withheld(self, event: _Event, count: int) -> list[int]:
+        """It never sends the id of a token that ends inside a character. The next event's text
+        begins with the bytes of such tokens."""
+        if count <= 0:
+            return []
+        sent = b"".join(map(self.vocabulary.piece, event.tokens))
+        text = event.content.encode(errors="replace")
+        if (tokens := self._spell(text[: len(text) - len(sent)], count)) is None:
+            raise UpstreamError("sent text that is not valid UTF-8; try again")
+        return tokens
+
+    def _spell(self, data: bytes, count: int) -> list[int] | None:
+        spellings: dict[int, list[int]] = {0: []}  # by the bytes that they cover
+        for _ in range(count):
+            spellings = {
+                end: [*tokens, token]
+                for start, tokens in spellings.items()
+                for end in range(start + 1, min(len(data), start + self._longest) + 1)
+                if (token := self._by_piece.get(data[start:end])) is not None
+                and (end == len(data) or 0x80 <= data[end] < 0xC0)
+            }
+        return spellings.get(len(data))
+
+    @cached_property
+    def _by_piece(self) -> dict[bytes, int]:
+        pieces = ((self.vocabulary.piece(token), token) for token in range(len(self.vocabulary)))
+        return {piece: token for piece, token in pieces if not piece[-1:].isascii()}
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._by_piece), default=0)

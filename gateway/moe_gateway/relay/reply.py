@@ -1,0 +1,172 @@
+"""One reply from the upstream engine, steered as the local engine would steer it.
+
+The upstream runs free, and each token is checked here. At one that a grammar or a reasoning budget
+forbids, the request is dropped, the right token is put in, and a new request continues from there.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from itertools import chain, repeat
+
+import msgspec
+import numpy as np
+
+from moe_engine import protocol
+from moe_engine.errors import UserError
+from moe_engine.steering import SteeringFactory
+from moe_engine.vocabulary import Vocabulary
+from moe_gateway.relay.dialect import Ask, Chunk, Dialect
+from moe_gateway.relay.link import Link, UpstreamError
+
+MAX_CHOICES = 1000  # vLLM takes a bias for 1,024 tokens
+CHOICE_BIAS = 100.0
+_BAD_REQUEST = (400, 413, 422)
+
+
+class Backend:
+    def __init__(self, link: Link, dialect: Dialect, vocabulary: Vocabulary) -> None:
+        self.link, self.dialect, self.vocabulary = link, dialect, vocabulary
+        self.steering = SteeringFactory(vocabulary, len(vocabulary))
+
+
+class RelayedReply:
+    def __init__(
+        self, backend: Backend, request: protocol.Generate, send: Callable[[protocol.Event], None]
+    ) -> None:
+        self._backend, self._request, self._send = backend, request, send
+        self._output: list[int] = []
+        self._choices: list[int] = []  # if any, the next token must be one of them
+        self._ending: tuple[protocol.FinishReason, str] | None = None
+        self._rounds = self._cached = self._read = 0
+        self._started_at = self._first_at = self._last_at = time.monotonic()
+
+    async def run(self) -> protocol.Finished:
+        request = self._request
+        try:
+            if request.score_prompt:
+                raise UserError("logprobs with echo need the local engine; leave one of them out")
+            self._steering = self._backend.steering.create(request)
+            while not self._ending:
+                forced = self._steering.constraint().forced if request.max_tokens else None
+                if forced is None:
+                    await self._round()
+                else:
+                    self._accept(forced, None)
+        except UserError as error:
+            refused = not isinstance(error, UpstreamError) or error.status in _BAD_REQUEST
+            return protocol.Finished(
+                id=request.id, reason="error", detail=str(error), refused=refused
+            )
+        return protocol.Finished(
+            id=request.id,
+            reason=self._ending[0],
+            detail=self._ending[1],
+            cached_tokens=self._cached,
+            prompt_seconds=self._first_at - self._started_at,
+            decode_seconds=self._last_at - self._first_at,
+        )
+
+    async def _round(self) -> None:
+        """One request to the upstream. Leaving it early closes its connection."""
+        dialect, ask = self._backend.dialect, self._ask()
+        choosing, seen, finish = bool(self._choices), 0, None
+        self._rounds += 1
+        events = self._backend.link.events(dialect.route, dialect.body(ask))
+        async with contextlib.aclosing(events):
+            try:
+                async for event in events:
+                    chunk = dialect.chunk(event, seen)
+                    seen, finish = seen + len(chunk.tokens), chunk.finish or finish
+                    if not self._take(chunk):
+                        return
+            except UpstreamError:
+                if not self._ending:  # after the ending, only the usage was still to come
+                    raise
+        eos = self._backend.vocabulary.eos
+        if self._ending:
+            return
+        if not finish:
+            raise UpstreamError("ended the reply early; try again")
+        if finish == "stop" and eos is not None:  # not every engine sends the end token
+            self._offer(eos, None)
+        elif self._choices:
+            raise UpstreamError("sent no token where one was asked for; try again")
+        elif not choosing:
+            self._ending = ("length" if finish == "length" else "eos", "")
+
+    def _ask(self) -> Ask:
+        request, done = self._request, len(self._output)
+        sampling, left = request.sampling, max(request.max_tokens - done, 1)
+        if sampling.seed is not None:  # or each round would draw the same numbers
+            sampling = msgspec.structs.replace(sampling, seed=sampling.seed + done)
+        if self._choices:
+            bias = dict.fromkeys(self._choices, CHOICE_BIAS)
+            sampling, left = msgspec.structs.replace(sampling, logit_bias=bias), 1
+        return Ask(
+            prompt=request.prompt + self._output,
+            max_tokens=left,
+            sampling=sampling,
+            ignore_eos=bool(self._steering.banned),
+            top_logprobs=request.top_logprobs,
+            scope=request.owner.scope,
+        )
+
+    def _take(self, chunk: Chunk) -> bool:
+        """Whether to read on."""
+        if self._rounds == 1:
+            self._cached = min(chunk.cached_tokens or self._cached, len(self._request.prompt))
+            if chunk.done_tokens is not None:
+                self._progress(chunk.done_tokens)
+        for token, logprobs in zip(chunk.tokens, chain(chunk.logprobs, repeat(None)), strict=False):
+            if self._ending or not self._offer(token, logprobs):
+                return False
+        return not self._ending or self._ending[0] != "stop_string"
+
+    def _offer(self, token: int, logprobs: protocol.Logprobs | None) -> bool:
+        """Whether the token stands."""
+        if not 0 <= token < len(self._backend.vocabulary):
+            raise UpstreamError(f"sent the token {token}, which model.path lacks; check both")
+        forced, mask = self._steering.constraint()
+        if forced is not None and token != forced:
+            return False
+        if mask is None or mask[token // 32] >> token % 32 & 1:
+            self._accept(token, logprobs)
+            return True
+        if self._choices:
+            raise UpstreamError("ignores logit_bias, which schemas and tool_choice need; update it")
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        special = np.isin(allowed, list(self._backend.vocabulary.special.values()))
+        commonest = np.concatenate((allowed[special], allowed[~special]))[:MAX_CHOICES].tolist()
+        self._choices = list(filter(self._is_whole_text, commonest))
+        if len(self._choices) < 2:
+            self._accept((self._choices or commonest)[0], None)
+        return False
+
+    def _is_whole_text(self, token: int) -> bool:
+        """llama-server would not say which token it chose, if that were part of a character."""
+        piece = self._backend.vocabulary.piece(token)
+        return piece.decode(errors="ignore").encode() == piece
+
+    def _accept(self, token: int, logprobs: protocol.Logprobs | None) -> None:
+        request, self._choices, self._last_at = self._request, [], time.monotonic()
+        if not self._output:
+            self._first_at = self._last_at
+            self._progress(len(request.prompt))
+        if not request.max_tokens:  # not every engine can read a prompt without answering
+            self._ending = ("length", "")
+            return
+        if logprobs:
+            best = sorted(logprobs.top, key=lambda entry: -entry[1])[: request.top_logprobs or 0]
+            logprobs = protocol.Logprobs(chosen=logprobs.chosen, top=best)
+        self._output.append(token)
+        self._send(protocol.Token(id=request.id, token=token, logprobs=logprobs))
+        self._ending = self._steering.accept(token)
+
+    def _progress(self, done: int) -> None:
+        request = self._request
+        if not self._output and (not self._read or done > self._read):
+            self._read = min(max(done, self._cached), len(request.prompt))
+            self._send(
+                protocol.Progress(id=request.id, cached_tokens=self._cached, done_tokens=self._read)
+            )

@@ -1,0 +1,79 @@
+"""SGLang's own /generate."""
+
+from itertools import zip_longest
+
+from msgspec import Struct
+
+from moe_engine.protocol import Logprobs
+from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, finish_of, shared_sampling
+from moe_gateway.relay.link import Json, UpstreamError
+
+_Entry = tuple[float, int, str | None]  # a log-probability, its token and the token's text
+
+
+class _Finish(Struct):
+    type: str | None = None
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(Struct):
+    completion_tokens: int = 0
+    cached_tokens: int | None = None
+    finish_reason: _Finish | None = None
+    output_token_logprobs: list[_Entry] = []
+    output_top_logprobs: list[list[_Entry] | None] = []
+
+
+class _Event(Struct):
+    meta_info: _Meta
+    output_ids: list[int] = []
+
+
+class Sglang(Dialect):
+    name, route, spare_tokens = "SGLang", "/generate", 8
+
+    def body(self, ask: Ask) -> Json:
+        sampling = ask.sampling
+        parameters = shared_sampling(sampling) | {
+            "max_new_tokens": ask.max_tokens,
+            "stop_token_ids": self.stop_tokens(ask),
+            "ignore_eos": ask.ignore_eos,
+            "repetition_penalty": sampling.repeat_penalty,
+        }
+        if sampling.seed is not None:
+            parameters["sampling_seed"] = sampling.seed % (1 << 63)
+        if sampling.logit_bias:
+            parameters["logit_bias"] = clamped_bias(sampling)
+        return {
+            "input_ids": ask.prompt,
+            "sampling_params": parameters,
+            "stream": True,
+            "return_logprob": ask.top_logprobs is not None,
+            "top_logprobs_num": ask.top_logprobs or 0,
+            "extra_key": ask.scope or None,
+        }
+
+    def chunk(self, event: Json, seen: int) -> Chunk:
+        """Its lists hold the whole reply or only what is new, as the server was started. Either
+        way the new part is at the end."""
+        parsed = self.read(event, _Event)
+        meta, ending = parsed.meta_info, parsed.meta_info.finish_reason or _Finish()
+        try:
+            finish = finish_of(ending.type, ending.message)
+        except UpstreamError as error:
+            error.status = ending.status_code
+            raise
+        if (count := meta.completion_tokens - seen) > len(parsed.output_ids):
+            raise UpstreamError("sends text without its token ids; use a newer SGLang")
+        new = slice(-count, None) if count > 0 else slice(0)
+        rows = zip_longest(meta.output_token_logprobs[new], meta.output_top_logprobs[new])
+        return Chunk(
+            parsed.output_ids[new],
+            [
+                chosen and Logprobs(chosen=chosen[0], top=[(t, p) for p, t, _ in top or ()])
+                for chosen, top in rows
+            ],
+            cached_tokens=meta.cached_tokens,
+            finish=finish,
+        )
