@@ -9,7 +9,7 @@ import select
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from moe_engine.gguf_file import read_gguf
+from moe_engine.gguf_file import read_metadata
 from moe_engine.tokenizer import Tokenizer
 from moe_engine.vocabulary import Vocabulary
 
@@ -29,7 +29,7 @@ ROUTES = {"vllm": "/v1/completions", "sglang": "/generate", "llamacpp": "/comple
 class MockEngine(ThreadingHTTPServer):
     def __init__(self, model, kind):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.tokenizer = Tokenizer(Vocabulary.from_gguf(read_gguf(model)))
+        self.tokenizer = Tokenizer(Vocabulary.from_gguf(read_metadata(model)))
         self.kind, self.url = kind, f"http://127.0.0.1:{self.server_port}"
         self.models, self.key, self.token_shift, self.loading = ["served"], None, 0, False
         self.will_say("")

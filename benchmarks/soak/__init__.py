@@ -1,0 +1,1 @@
+"""Agents and faults against a real daemon, for a bounded time."""

@@ -1,0 +1,52 @@
+"""Whether memory, threads and descriptors stay flat."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections import defaultdict
+
+import psutil
+
+from benchmarks.soak.daemon import Daemon
+from benchmarks.soak.record import Record
+
+SAMPLES = 400
+EARLY, LATE = (0.47, 0.67), (0.8, 1.0)  # shares of the run: whole cycles of resizes, one worker
+ALLOWED = {"mib": 8, "threads": 2, "descriptors": 2}
+
+Readings = dict[str, list[tuple[float, float]]]  # by name: the share of the run, and the value
+
+
+def watch(daemon: Daemon, record: Record, readings: Readings) -> None:
+    while not record.over.wait(record.seconds / SAMPLES):
+        now, together = record.elapsed / record.seconds, 0.0
+        for name, process in (("gateway", daemon.gateway), ("worker", daemon.worker())):
+            if not process:
+                continue
+            with contextlib.suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                together += (mib := (memory.rss - memory.shared) / (1 << 20))
+                values = {"mib": mib, "threads": process.num_threads()}
+                for kind, value in (values | {"descriptors": process.num_fds()}).items():
+                    readings.setdefault(f"{name} {kind}", []).append((now, value))
+        readings.setdefault("together", []).append((now, together))
+
+
+def levels(readings: Readings) -> dict[str, list[float]]:
+    """Early and late. Memory is a median; the others come and go with requests, so their floor."""
+    found = defaultdict(list)
+    for name, series in readings.items():
+        for start, end in (EARLY, LATE) if name != "together" else ():
+            if values := [value for at, value in series if start <= at <= end]:
+                level = statistics.median(values) if name.endswith("mib") else min(values)
+                found[name].append(round(level, 1))
+    return dict(found)
+
+
+def grown(found: dict[str, list[float]]) -> list[str]:
+    return [
+        f"{name} grew from {pair[0]} to {pair[-1]}"
+        for name, pair in found.items()
+        if pair[-1] - pair[0] > ALLOWED[name.split()[1]]
+    ]

@@ -1,0 +1,46 @@
+"""The soak's judgements: that each of them can fail."""
+
+import pytest
+
+from benchmarks.soak import audit, growth, turns
+from benchmarks.soak.turns import Answer
+from tests.gateway.conftest import gateway, shared_gateway, text_model  # noqa: F401
+
+HISTORY = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize("route", [turns.RAW, turns.CHAT, turns.MESSAGES, turns.RESPONSES])
+def test_a_turn_gives_the_reply_or_fails(gateway, route):  # noqa: F811
+    body = turns.body_for(route, [1, 2] if route == turns.RAW else HISTORY, 50, seed=1)
+    with turns.client(gateway.url) as http:
+        gateway.will_say("</think>\n\nHello")
+        answer = turns.take_turn(http, route, body)
+        assert answer.text.endswith("Hello")
+        if route in (turns.RAW, turns.CHAT):
+            assert bytes(answer.tokens[-5:]) == b"Hello"
+            assert len(answer.logprobs) == len(answer.tokens)
+        assert turns.take_turn(http, route, body, "leaves") is None
+        for then, engine_lost in (("error", False), ("crash", True)):
+            gateway.will_say("Hel", then=then)
+            with pytest.raises(turns.TurnFailed) as failure:
+                turns.take_turn(http, route, body)
+            assert failure.value.engine_lost == engine_lost
+
+
+def test_distance_stops_where_the_pasts_part():
+    ours = Answer("", [1, 2, 3], [{"a": -1, "b": -2}, {"a": -1, "b": -2}, {"a": -1}])
+    theirs = Answer("", [1, 9, 3], [{"a": -1, "b": -2}, {"a": -1.5, "c": -2}, {"a": -50}])
+    assert audit.distance(ours, ours) == 0
+    assert audit.distance(ours, theirs) == pytest.approx(0.5 / 5)
+
+
+def test_a_leak_is_growth_and_a_burst_is_not():
+    shares = [n / 100 for n in range(101)]
+    readings = {
+        "worker mib": [(at, 100 + 50 * at) for at in shares],
+        "gateway mib": [(at, 100 + 80 * (at > 0.97)) for at in shares],
+        "worker threads": [(at, 14 + at // 0.1) for at in shares],
+        "gateway descriptors": [(at, 15 + 8 * (at > 0.85)) for at in shares],
+    }
+    grown = growth.grown(growth.levels(readings))
+    assert [line.partition(" grew")[0] for line in grown] == ["worker mib", "worker threads"]
