@@ -149,3 +149,14 @@ def test_heartbeats_are_real_events(start_gateway):
     events = first(MESSAGES, 20)
     assert [event["type"] for event in events[:3]] == ["message_start", "ping", "ping"]
     assert {"type": "thinking_delta", "thinking": ""} in [event.get("delta") for event in events]
+
+
+def test_a_slow_whole_reply_is_kept_alive_with_spaces(start_gateway):
+    gateway = start_gateway(environment={"HEARTBEAT_SECONDS": "0.001"}).wait_until_ready()
+    gateway.will_say("</think>Hello!", wait=0.3)
+    response = gateway.post(CHAT)
+    assert response.text.startswith(" ")
+    assert response.json()["choices"][0]["message"]["content"] == "Hello!"
+    gateway.will_say("</think>Hel", wait=0.3, then="error")
+    with pytest.raises(httpx.RemoteProtocolError):
+        gateway.post(CHAT)

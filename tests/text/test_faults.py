@@ -157,6 +157,7 @@ def test_json_markers_missing_or_doubled():
         "<function>\n<parameter>\nx\n</parameter>\n</function>\n</root>",
         "</function>\n</tool_call>\nis the end",
         "</tool_call>",
+        "Write:\n<parameter=n>\n7\n</parameter>\nto set it.",
         'END = "</parameter></function></tool_call>"',
         's = "<parameter=a>1</parameter><parameter=b>2</parameter>"',
         '<parameter name="a">\n1\n</parameter>\n<parameter name="n">\n2',

@@ -65,6 +65,7 @@ def _case(line: str) -> dict[str, Any]:
 
 def _reply(case: dict[str, Any]) -> dict[str, object]:
     from moe_gateway import replies
+    from moe_gateway.replies.schemas import usable_schema
 
     tools = []
     for number, entry in enumerate(case["tools"]):
@@ -72,7 +73,7 @@ def _reply(case: dict[str, Any]) -> dict[str, object]:
         if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
             raise UserError(f"tools[{number}] must be a function with a name")
         schema = tool.get("parameters") or tool.get("input_schema") or {}
-        replies.check_schema(schema, f"tools[{number}].function.parameters")
+        schema = usable_schema(schema, f"tools[{number}].function.parameters")
         tools.append(replies.Tool(tool["name"], schema))
     parser = replies.ReplyParser(replies.FORMATS[case["format"]], tools, case["thinking"])
     events = parser.feed(case["output"]) + parser.finish(cut_off=case["ended"] == "length")

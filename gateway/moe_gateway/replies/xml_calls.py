@@ -21,7 +21,7 @@ FUNCTION_BY_NAME, _PARAMETER_BY_NAME = "<function name=", "<parameter name="  # 
 
 _MAX_TAG_CHARS = 300
 _MAX_CLOSERS = 4
-_MAX_PROSE_CHARS = 2048  # after a call whose last closer is missing
+_MAX_PROSE_CHARS = 2048  # of look-ahead, where a closer may be missing
 _NO_TAG = re.compile(r"[^<]*")
 
 
@@ -125,7 +125,9 @@ class FunctionReader:
                 return False
             return (yield from self._structure_follows())
         if tag := (yield from peek_tag(scanner, PARAMETER)):
-            return self._expects(tag) and (line_start or not tidy)
+            if not self._expects(tag) or (tidy and not line_start):
+                return False
+            return not (yield from self._is_example(tag))
         if self._calls.drafting and line_start and (yield from scanner.sees(CALL_START)):
             at = yield from scanner.past_space(len(CALL_START))
             if (yield from peek_tag(scanner, FUNCTION, at)):
@@ -147,9 +149,19 @@ class FunctionReader:
             return (yield from scanner.char(at + len(closers))) not in ("", "\n", "<")
         return False
 
-    def _structure_follows(self) -> Wait[bool]:
+    def _is_example(self, tag: Tag) -> Wait[bool]:
+        """Whether the text goes on after this parameter's closer, as no real one's does."""
         scanner = self._scanner
-        at = yield from scanner.past_space(len(PARAMETER_END))
+        for at in range(tag.end, tag.end + _MAX_PROSE_CHARS):
+            if not (char := (yield from scanner.char(at))):
+                break
+            if char == "<" and (yield from scanner.sees(PARAMETER_END, at)):
+                return not (yield from self._structure_follows(at))
+        return False
+
+    def _structure_follows(self, closer: int = 0) -> Wait[bool]:
+        scanner = self._scanner
+        at = yield from scanner.past_space(closer + len(PARAMETER_END))
         at = (yield from self._past(PARAMETER_END, at)) or at
         if not (yield from scanner.char(at)):
             return True

@@ -29,7 +29,8 @@ def convert(text: str, types: frozenset[str], allows: Callable[[str], bool]) -> 
                 if "string" not in types:
                     return result
                 readings = [dump(text), result][:: -1 if _is_no_string(text, result, types) else 1]
-                return next(filter(allows, readings), readings[0])
+                fitting = filter(allows, readings if result[0] not in "[{" else ())
+                return next(fitting, readings[0])
     return dump(text)
 
 
