@@ -30,7 +30,7 @@ from moe_gateway.config.sizes import parse_size
 
 ROUTES = (RAW, RAW, RAW, CHAT, CHAT, CHAT, MESSAGES, RESPONSES)  # an agent each
 MUST_HAPPEN = (
-    *("replies audited", "disconnects", "slow reads"),
+    *("resumed replies audited", "disconnects", "slow reads"),
     *("resizes", "worker kills", "failed writes"),
 )
 AUDIT_SHARE = 0.15  # of the run's length, for what is left to audit at its end

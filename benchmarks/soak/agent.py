@@ -22,6 +22,7 @@ from benchmarks.soak.turns import (
 )
 
 MOST_TURNS = 7
+SHARED_TOKENS = 200  # of the system prompt, at most
 KILL_SECONDS = 5  # a request sent so soon after a kill may still reach the dying worker
 
 
@@ -49,7 +50,7 @@ class Agent:
     def _converse(self) -> list[Turn]:
         rng, shared, raw = self._rng, random.Random(0), self._route == RAW
         system = [{"role": "system", "content": words(shared, 150)}]
-        history: list[Any] = token_ids(shared, 200) if raw else system
+        history: list[Any] = token_ids(shared, SHARED_TOKENS) if raw else system
         turns: list[Turn] = []
         for _ in range(rng.randint(2, MOST_TURNS)):
             size = rng.choice((4, 15, 40, 40, 120, 400))

@@ -11,7 +11,7 @@ import random
 import statistics
 import threading
 
-from benchmarks.soak.agent import token_ids
+from benchmarks.soak.agent import SHARED_TOKENS, token_ids
 from benchmarks.soak.daemon import Daemon
 from benchmarks.soak.record import Record
 from benchmarks.soak.turns import RAW, Answer, Turn, body_for, client, take_turn
@@ -67,6 +67,10 @@ class Auditor:
                 same = (turn.answer.text, turn.answer.tokens) == (expected.text, expected.tokens)
                 if same or expected.logprobs:
                     record.count("replies audited")
+                    if turn.answer.cached_tokens > SHARED_TOKENS:
+                        record.count("resumed replies audited")
+                if turn.answer == expected:
+                    record.count("replies identical")
                 if not same and turn.route != RAW:  # the reference lacks the tokens we sampled
                     break
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import socket
 import time
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Answer:
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # from the two APIs that have logprobs
     logprobs: list[dict[str, float]] = field(default_factory=list)  # the best, at each token
+    cached_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ def body_for(route: str, history: list[Any], max_tokens: int, seed: int) -> Json
     """`history` is token ids, or messages of which the first is the system's."""
     body: Json = {"stream": True, "seed": seed, "temperature": 0.7, "ignore_eos": True}
     body["max_output_tokens" if route == RESPONSES else "max_tokens"] = max_tokens
+    body["stream_options"] = {"include_usage": True}
     if route == RAW:
         return body | {"prompt": history[:], "logprobs": 20, "return_token_ids": True}
     if route == CHAT:
@@ -92,6 +95,8 @@ def _note(answer: Answer, data: bytes) -> bool:
     kind = event.get("type")
     if error := event.get("error") or event.get("response", {}).get("error") or kind == "error":
         raise TurnFailed(f"error: {json.dumps(error)[:300]}", b"the engine" in data)
+    if cached := re.search(rb'"(?:cached|cache_read_input)_tokens":(\d+)', data):
+        answer.cached_tokens = int(cached[1])
     if kind == "content_block_delta":
         answer.text += event["delta"].get("text", "")
     elif kind == "response.output_text.delta":

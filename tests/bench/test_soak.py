@@ -19,6 +19,7 @@ def test_a_turn_gives_the_reply_or_fails(gateway, route):  # noqa: F811
         if route in (turns.RAW, turns.CHAT):
             assert bytes(answer.tokens[-5:]) == b"Hello"
             assert len(answer.logprobs) == len(answer.tokens)
+        assert turns.take_turn(http, route, body).cached_tokens > 0
         assert turns.take_turn(http, route, body, "leaves") is None
         for then, engine_lost in (("error", False), ("crash", True)):
             gateway.will_say("Hel", then=then)
