@@ -21,7 +21,6 @@ TEMPLATE = (
 
 def blueprint() -> Blueprint:
     vocab = made_up_vocab(VOCAB, VOCAB - len(SPECIAL_TOKENS), SPECIAL_TOKENS)
-    end = vocab.tokens.index("<|end_of_text|>")
     fields = {
         "general.name": "Granite MoE (random-weight stand-in)",
         f"{ARCH}.block_count": LAYERS,
@@ -40,14 +39,7 @@ def blueprint() -> Blueprint:
         f"{ARCH}.embedding_scale": 12.0,
         f"{ARCH}.residual_scale": 0.22,
         f"{ARCH}.logit_scale": 6.0,
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "refact",
-        "tokenizer.ggml.tokens": vocab.tokens,
-        "tokenizer.ggml.token_type": vocab.types,
-        "tokenizer.ggml.merges": vocab.merges,
-        "tokenizer.ggml.bos_token_id": end,
-        "tokenizer.ggml.eos_token_id": end,
-        "tokenizer.ggml.add_bos_token": False,
+        **vocab.fields("refact", bos="<|end_of_text|>", eos="<|end_of_text|>"),
         "tokenizer.chat_template": TEMPLATE,
     }
     # The gains offset the multipliers, as training does. Without them the embedding would drown

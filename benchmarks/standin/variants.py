@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Q
 
-from benchmarks.standin import granite, qwen
+from benchmarks.standin import gpt_oss, granite, qwen, qwen3, qwen_dense
 from benchmarks.standin.blueprint import Blueprint
 from benchmarks.standin.outliers import with_outliers
 from benchmarks.standin.writer import write_standin
@@ -67,6 +67,12 @@ VARIANTS = {
     "all_experts_f32": lambda: unquantised(qwen.blueprint(ALL_EXPERTS, mtp=False)),
     "granite": granite.blueprint,
     "granite_f32": lambda: unquantised(granite.blueprint()),
+    "qwen3": qwen3.blueprint,
+    "qwen3_f32": lambda: unquantised(qwen3.blueprint()),
+    "dense": lambda: qwen_dense.blueprint(qwen_dense.SIZES["tiny"]),
+    "dense_f32": lambda: unquantised(qwen_dense.blueprint(qwen_dense.SIZES["tiny"], mtp=False)),
+    "gpt_oss": lambda: gpt_oss.blueprint(gpt_oss.SIZES["tiny"]),
+    "gpt_oss_f32": lambda: unquantised(gpt_oss.blueprint(gpt_oss.SIZES["tiny"])),
 }
 
 

@@ -6,6 +6,7 @@ import itertools
 import string
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gguf import TokenType
 
@@ -17,6 +18,18 @@ class Vocab:
     tokens: list[str]
     types: list[int]
     merges: list[str]
+
+    def fields(self, pre_tokenizer: str, bos: str, eos: str) -> dict[str, Any]:
+        return {
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": pre_tokenizer,
+            "tokenizer.ggml.tokens": self.tokens,
+            "tokenizer.ggml.token_type": self.types,
+            "tokenizer.ggml.merges": self.merges,
+            "tokenizer.ggml.bos_token_id": self.tokens.index(bos),
+            "tokenizer.ggml.eos_token_id": self.tokens.index(eos),
+            "tokenizer.ggml.add_bos_token": False,
+        }
 
 
 def made_up_vocab(size: int, first_special: int, specials: list[str]) -> Vocab:

@@ -65,7 +65,7 @@ def write_standin(
     with partial.open("ab") as out:
         for t in blueprint.tensors:
             out.write(bytes(-out.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            if routing and (scripted := routing.tensor(t.name)):
+            if routing and (scripted := routing.tensor(t)):
                 out.write(scripted)
             elif edit:
                 rows = np.concatenate([*weights.pieces(t)]).reshape(math.prod(t.shape[:-1]), -1)

@@ -1,6 +1,5 @@
 // moe_engine._native. Buffers cross as addresses, which the Python side owns and has checked.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -41,7 +40,7 @@ static void bind_cpu(nb::module_& m) {
         for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
         return names;
     });
-    using Target = std::tuple<u64, int, int, u64>;  // weights, format, rows, out
+    using Target = std::tuple<u64, int, int, u64, u64>;  // weights, format, rows, bias, out
     nb::class_<Cpu>(m, "Cpu")
         .def(nb::init<int, const std::string&>())
         .def("set_threads", [](Cpu& cpu, int threads) { cpu.pool.resize(threads); })
@@ -49,8 +48,9 @@ static void bind_cpu(nb::module_& m) {
             "linear",
             [](Cpu& cpu, u64 x, int rows, int width, const std::vector<Target>& targets) {
                 std::vector<Product> products;
-                for (auto [weights, format, count, out] : targets)
-                    products.push_back({{at<u8>(weights), format, count, width}, at(out)});
+                for (auto [weights, format, count, bias, out] : targets)
+                    products.push_back(
+                        {{at<u8>(weights), format, count, width, at(bias)}, at(out)});
                 cpu.linear(at(x), rows, products);
             },
             NoGil())
@@ -154,7 +154,7 @@ static void bind_cache(nb::module_& m) {
 
 static void bind_store(nb::module_& m) {
     nb::class_<Part>(m, "Part").def(nb::init<int, int, int, u64, u64, u64, u64>());
-    nb::class_<LayerLayout>(m, "LayerLayout").def(nb::init<int, std::array<Part, 3>>());
+    nb::class_<LayerLayout>(m, "LayerLayout").def(nb::init<int, std::vector<Part>, bool>());
     using Experts = const std::vector<int>&;
     nb::class_<ExpertStore>(m, "ExpertStore")
         .def(nb::init<Reader&, std::vector<LayerLayout>, const std::vector<u64>&, int, int>(),
@@ -172,13 +172,13 @@ static void bind_store(nb::module_& m) {
         .def(
             "locate",
             [](ExpertStore& store, Experts experts) {
-                std::vector<std::tuple<bool, u64, u32, u32, u32>> places;  // in VRAM, slot, offsets
+                std::vector<std::vector<u64>> places;  // in VRAM, slot, each part's offset
                 for (int e : experts) {
                     store.await(e);
                     Tier tier = store.cache.slot(VRAM, e) != NO_SLOT ? VRAM : RAM;
-                    places.emplace_back(tier == VRAM, store.address(tier, e).own,
-                                        store.part_offset(e, 0), store.part_offset(e, 1),
-                                        store.part_offset(e, 2));
+                    places.push_back({tier == VRAM, store.address(tier, e).own});
+                    for (size_t part = 0; part < store.layout(e).parts.size(); part++)
+                        places.back().push_back(store.part_offset(e, part));
                 }
                 return places;
             },

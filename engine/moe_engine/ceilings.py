@@ -55,7 +55,7 @@ def ram_rate(cpu: Any, nbytes: int) -> float:
     block = memory.allocate(nbytes)
     memory.zero(block.address, nbytes)  # untouched pages would all be one page
     x, out = np.ones(width, np.float32), np.empty(rows, np.float32)
-    target = block.address, q8.id, rows, out.ctypes.data
+    target = block.address, q8.id, rows, 0, out.ctypes.data
     rate = _best_rate(nbytes, lambda: cpu.linear(x.ctypes.data, 1, width, [target]))
     memory.free(block)
     return rate

@@ -29,12 +29,12 @@ class Pacing:
 
     largest_pass: int  # tokens that share one sweep through the experts
     tile_rows: int
-    staged_experts: int = 0
+    staged_groups: int = 0  # of experts
     attention_splits: int = 0  # of each row, when decoding
 
 
 CPU_PACING = Pacing(largest_pass=1024, tile_rows=128)
-GPU_PACING = Pacing(largest_pass=16_384, tile_rows=2048, staged_experts=32, attention_splits=128)
+GPU_PACING = Pacing(largest_pass=16_384, tile_rows=2048, staged_groups=2, attention_splits=128)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,8 @@ def _mixer_floats(model: Model) -> int:
 
 def _expert_floats(model: Model) -> int:
     rows = 5 if model.draft_head else 4
-    return rows * model.hidden + model.experts.per_layer + 8 * model.experts.layers[0].up.rows
+    widths = 3 + 5 * model.shared_expert
+    return rows * model.hidden + model.experts.per_layer + widths * model.experts.layers[0].up.rows
 
 
 def decode_scratch_bytes(model: Model, pacing: Pacing) -> int:
@@ -108,10 +109,10 @@ def decode_scratch_bytes(model: Model, pacing: Pacing) -> int:
 
 
 def pass_scratch_bytes(model: Model, pacing: Pacing, tokens: int) -> int:
-    floats = max(tokens, 1024) * _expert_floats(model) + min(
-        tokens, pacing.tile_rows
-    ) * _mixer_floats(model)
-    staging = pacing.staged_experts * max(pool.slot_bytes for pool in model.experts.pools)
+    pairs = tokens if model.dense else max(tokens, 1024)
+    floats = pairs * _expert_floats(model) + min(tokens, pacing.tile_rows) * _mixer_floats(model)
+    staged = pacing.staged_groups * model.experts.group_size
+    staging = staged * max(pool.slot_bytes for pool in model.experts.pools)
     return 4 * floats + staging + SMALLEST_BLOCK
 
 

@@ -25,7 +25,13 @@ _END_SPELLINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|return|>"
 _SPACES = r"(?:\s{256})*\s{1,256}"
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _QWEN_SPACES = rf"\s*[\r\n]+|{_SPACES}(?!\S)|\s+"
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORD_PATTERNS = {
+    "gpt-4o": (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}*{_SMALL}+(?i:{_ENDINGS})?"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}+{_SMALL}*(?i:{_ENDINGS})?"
+        rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_QWEN_SPACES}"
+    ),
     "gpt-2": rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}(?!\S)|\s+",
     "refact": (
         rf"{_ENDINGS}| ?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}(?![^\s\p{{N}}])|\s+"

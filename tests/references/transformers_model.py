@@ -24,8 +24,16 @@ def logits_of(model, tokens):
 
 def load(path):
     file = _File(path)
-    kind, config, weights = {"qwen35moe": _qwen, "granitemoe": _granite}[file.architecture](file)
-    weights = {name: torch.from_numpy(np.array(w, np.float32)) for name, w in weights.items()}
+    kind, config, weights = {
+        "gpt-oss": _gpt_oss,
+        "granitemoe": _granite,
+        "qwen3moe": _qwen3,
+        "qwen35": _qwen,
+        "qwen35moe": _qwen,
+    }[file.architecture](file)
+    weights = {
+        name: torch.from_numpy(np.array(w, np.float32, order="C")) for name, w in weights.items()
+    }
     model, report = kind.from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
@@ -52,6 +60,24 @@ class _File:
             return self.tensor(f"blk.{layer}.ffn_gate_up_exps")
         return np.hstack([self.tensor(f"blk.{layer}.ffn_{part}_exps") for part in ("gate", "up")])
 
+    def outer_weights(self):
+        return {
+            "model.embed_tokens.weight": self.tensor("token_embd"),
+            "model.norm.weight": self.tensor("output_norm"),
+            "lm_head.weight": self.tensor("output"),
+        }
+
+    def rope(self, truncate=True):
+        plain = {"rope_type": "default", "rope_theta": self.key("rope.freq_base")}
+        if self.key("rope.scaling.type") != "yarn":
+            return plain
+        return plain | {
+            "rope_type": "yarn",
+            "factor": self.key("rope.scaling.factor"),
+            "original_max_position_embeddings": self.key("rope.scaling.original_context_length"),
+            "truncate": self.key("rope.scaling.yarn_truncate", truncate),
+        }
+
     def common_config(self):
         return {
             "vocab_size": len(self.tensors["token_embd"].data),
@@ -65,8 +91,15 @@ class _File:
 
 
 def _qwen(file):
-    config = transformers.Qwen3_5MoeTextConfig(
+    dense = file.architecture == "qwen35"
+    moe_sizes = {
+        "num_experts": file.key("expert_count"),
+        "moe_intermediate_size": file.key("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": file.key("expert_shared_feed_forward_length"),
+    }
+    config = (transformers.Qwen3_5TextConfig if dense else transformers.Qwen3_5MoeTextConfig)(
         **file.common_config(),
+        **({"intermediate_size": file.key("feed_forward_length")} if dense else moe_sizes),
         head_dim=file.key("attention.key_length"),
         full_attention_interval=file.key("full_attention_interval"),
         linear_conv_kernel_dim=file.key("ssm.conv_kernel"),
@@ -74,23 +107,16 @@ def _qwen(file):
         linear_value_head_dim=file.key("ssm.state_size"),
         linear_num_key_heads=file.key("ssm.group_count"),
         linear_num_value_heads=file.key("ssm.time_step_rank"),
-        num_experts=file.key("expert_count"),
-        moe_intermediate_size=file.key("expert_feed_forward_length"),
-        shared_expert_intermediate_size=file.key("expert_shared_feed_forward_length"),
         rope_parameters={
-            "rope_type": "default",
-            "rope_theta": file.key("rope.freq_base"),
+            **file.rope(),
             "partial_rotary_factor": file.key("rope.dimension_count")
             / file.key("attention.key_length"),
             "mrope_section": file.key("rope.dimension_sections")[:3],
             "mrope_interleaved": True,
         },
     )
-    weights = {
-        "model.embed_tokens.weight": file.tensor("token_embd"),
-        "model.norm.weight": file.tensor("output_norm") - 1,  # applied as 1 + w, like most norms
-        "lm_head.weight": file.tensor("output"),
-    }
+    weights = file.outer_weights()
+    weights["model.norm.weight"] = file.tensor("output_norm") - 1  # most norms apply 1 + w
     for layer, kind in enumerate(config.layer_types):
 
         def tensor(name, layer=layer):
@@ -99,26 +125,39 @@ def _qwen(file):
         block = {
             "input_layernorm.weight": tensor("attn_norm") - 1,
             "post_attention_layernorm.weight": tensor("post_attention_norm") - 1,
-            "mlp.gate.weight": tensor("ffn_gate_inp"),
-            "mlp.experts.gate_up_proj": file.gate_up(layer),
-            "mlp.experts.down_proj": tensor("ffn_down_exps"),
-            "mlp.shared_expert_gate.weight": tensor("ffn_gate_inp_shexp")[None],
         }
+        if not dense:
+            block |= _qwen_experts(file, layer)
+            block["mlp.shared_expert_gate.weight"] = tensor("ffn_gate_inp_shexp")[None]
+        module, suffix = ("mlp", "") if dense else ("mlp.shared_expert", "_shexp")
         for part in ("gate", "up", "down"):
-            block[f"mlp.shared_expert.{part}_proj.weight"] = tensor(f"ffn_{part}_shexp")
+            block[f"{module}.{part}_proj.weight"] = tensor(f"ffn_{part}{suffix}")
         block |= (
             _gated_attention(tensor) if kind == "full_attention" else _delta_net(tensor, config)
         )
         weights |= {f"model.layers.{layer}.{name}": w for name, w in block.items()}
-    return transformers.Qwen3_5MoeForCausalLM, config, weights
+    kind = transformers.Qwen3_5ForCausalLM if dense else transformers.Qwen3_5MoeForCausalLM
+    return kind, config, weights
+
+
+def _qwen_experts(file, layer):
+    return {
+        "mlp.gate.weight": file.tensor(f"blk.{layer}.ffn_gate_inp"),
+        "mlp.experts.gate_up_proj": file.gate_up(layer),
+        "mlp.experts.down_proj": file.tensor(f"blk.{layer}.ffn_down_exps"),
+    }
+
+
+def _projections(tensor, kind="weight"):
+    suffix = ".bias" * (kind == "bias")
+    return {
+        f"self_attn.{name[0]}_proj.{kind}": tensor(f"attn_{name}{suffix}")
+        for name in ("q", "k", "v", "output")
+    }
 
 
 def _gated_attention(tensor):
-    return {
-        "self_attn.q_proj.weight": tensor("attn_q"),
-        "self_attn.k_proj.weight": tensor("attn_k"),
-        "self_attn.v_proj.weight": tensor("attn_v"),
-        "self_attn.o_proj.weight": tensor("attn_output"),
+    return _projections(tensor) | {
         "self_attn.q_norm.weight": tensor("attn_q_norm") - 1,
         "self_attn.k_norm.weight": tensor("attn_k_norm") - 1,
     }
@@ -148,6 +187,67 @@ def _delta_net(tensor, config):
         "linear_attn.norm.weight": tensor("ssm_norm"),
         "linear_attn.out_proj.weight": regroup(tensor("ssm_out").T).T,
     }
+
+
+def _qwen3(file):
+    config = transformers.Qwen3MoeConfig(
+        **file.common_config(),
+        head_dim=file.key("attention.key_length"),
+        num_experts=file.key("expert_count"),
+        moe_intermediate_size=file.key("expert_feed_forward_length"),
+        norm_topk_prob=True,
+        max_position_embeddings=file.key("context_length"),
+        rope_parameters=file.rope(),
+    )
+    weights = file.outer_weights()
+    for layer in range(config.num_hidden_layers):
+
+        def tensor(name, layer=layer):
+            return file.tensor(f"blk.{layer}.{name}")
+
+        block = _projections(tensor) | _qwen_experts(file, layer)
+        block |= {
+            "input_layernorm.weight": tensor("attn_norm"),
+            "self_attn.q_norm.weight": tensor("attn_q_norm"),
+            "self_attn.k_norm.weight": tensor("attn_k_norm"),
+            "post_attention_layernorm.weight": tensor("ffn_norm"),
+        }
+        weights |= {f"model.layers.{layer}.{name}": w for name, w in block.items()}
+    return transformers.Qwen3MoeForCausalLM, config, weights
+
+
+def _gpt_oss(file):
+    config = transformers.GptOssConfig(
+        **file.common_config(),
+        intermediate_size=file.key("expert_feed_forward_length"),
+        num_local_experts=file.key("expert_count"),
+        sliding_window=file.key("attention.sliding_window"),
+        rope_parameters=file.rope(transformers.GptOssConfig().rope_parameters["truncate"]),
+    )
+    weights = file.outer_weights()
+    for layer in range(config.num_hidden_layers):
+
+        def tensor(name, layer=layer):
+            return file.tensor(f"blk.{layer}.{name}")
+
+        def interleaved(suffix):
+            both = np.stack([tensor(f"ffn_{part}_exps{suffix}") for part in ("gate", "up")], 2)
+            return both.reshape(len(both), -1, *both.shape[3:])
+
+        block = _projections(tensor) | _projections(tensor, "bias")
+        block |= {
+            "input_layernorm.weight": tensor("attn_norm"),
+            "self_attn.sinks": tensor("attn_sinks"),
+            "post_attention_layernorm.weight": tensor("post_attention_norm"),
+            "mlp.router.weight": tensor("ffn_gate_inp"),
+            "mlp.router.bias": tensor("ffn_gate_inp.bias"),
+            "mlp.experts.gate_up_proj": interleaved("").swapaxes(1, 2),
+            "mlp.experts.gate_up_proj_bias": interleaved(".bias"),
+            "mlp.experts.down_proj": tensor("ffn_down_exps").swapaxes(1, 2),
+            "mlp.experts.down_proj_bias": tensor("ffn_down_exps.bias"),
+        }
+        weights |= {f"model.layers.{layer}.{name}": w for name, w in block.items()}
+    return transformers.GptOssForCausalLM, config, weights
 
 
 def _granite(file):

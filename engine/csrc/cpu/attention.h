@@ -13,8 +13,10 @@ static void prepare_attention(const Attention& a, int r, float* queries) {
     const Row& row = a.rows[r];
     const int dim = a.dim, half = a.rotated / 2, step = a.adjacent ? 1 : half;
     float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-    for (int i = 0; i < half; i++)
+    for (int i = 0; i < half; i++) {
         sincosf(float(row.position) * a.frequencies[i], sines + i, cosines + i);
+        sines[i] *= float(a.magnitude), cosines[i] *= float(a.magnitude);
+    }
     auto turn = [&](const float* x, const float* weight, float* out) {
         if (weight) norm(x, weight, dim, a.epsilon, out);
         else __builtin_memcpy(out, x, dim * sizeof(float));
@@ -104,15 +106,19 @@ static void attend(const AttentionTask& task) {
     const Row& row = a.rows[task.first_row];
     const int dim = a.dim, group = a.heads / a.kv_heads, queries = task.rows * group;
     const int start = task.split * ATTENTION_SPLIT;
-    auto visible = [&](int q) {
-        int count = row.position + q / group + 1 - start;
+    auto in_split = [&](int position) {
+        int count = position - start;
         return count < 0 ? 0 : count > ATTENTION_SPLIT ? ATTENTION_SPLIT : count;
     };
+    // Query q sees the split's positions from `hidden` up to `visible`.
+    auto visible = [&](int q) { return in_split(row.position + q / group + 1); };
+    auto hidden = [&](int q) { return in_split(first_seen(a, row.position + q / group)); };
+    auto skipped = [&](int q) { return hidden(q) / KEY_BLOCK * KEY_BLOCK; };
     auto in_block = [](int left) { return left < KEY_BLOCK ? left : KEY_BLOCK; };
     const int longest = visible(queries - 1);
     alignas(32) float block[KEY_BLOCK * MAX_HEAD_DIM], scores[MAX_QUERIES][ATTENTION_SPLIT + 16];
 
-    for (int t = 0; t < longest; t += KEY_BLOCK) {
+    for (int t = skipped(0); t < longest; t += KEY_BLOCK) {
         decode_block(a, row, task.kv_head, start + t, in_block(longest - t), block);
         for (int q = 0; q < queries; q++) {
             i64 head = (task.first_row + q / group) * a.heads + task.kv_head * group + q % group;
@@ -122,11 +128,12 @@ static void attend(const AttentionTask& task) {
     for (int q = 0; q < queries; q++) {
         float* partial = task.partials + q * (dim + 8);
         __builtin_memset(partial, 0, dim * sizeof(float));
-        soften(scores[q], visible(q), partial + dim);
+        for (int t = skipped(q); t < hidden(q); t++) scores[q][t] = -INFINITY;
+        soften(scores[q] + skipped(q), visible(q) - skipped(q), partial + dim);
     }
-    for (int t = 0; t < longest; t += KEY_BLOCK) {
+    for (int t = skipped(0); t < longest; t += KEY_BLOCK) {
         decode_block(a, row, a.kv_heads + task.kv_head, start + t, in_block(longest - t), block);
-        for (int q = 0; q < queries; q++)
+        for (int q = 0; q < queries && skipped(q) <= t; q++)
             add_values(task.partials + q * (dim + 8), scores[q] + t, block,
                        in_block(visible(q) - t), dim);
     }

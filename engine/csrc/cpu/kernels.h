@@ -24,11 +24,13 @@ struct Input {
 struct Matrix {
     const u8* data;
     int format, rows, width;
+    const float* bias = nullptr;  // [rows]
 
     __attribute__((always_inline)) Matrix slice(int first, int most) const {
         u64 bytes = 0;
         with_format(format, [&](auto f) { bytes = row_bytes<decltype(f)>(width); });
-        return {data + first * bytes, format, rows - first < most ? rows - first : most, width};
+        return {data + first * bytes, format, rows - first < most ? rows - first : most, width,
+                bias ? bias + first : nullptr};
     }
 };
 
@@ -51,7 +53,7 @@ struct Kernels {
                      Packed* panel);
     void (*dequantise)(Matrix weights, float* out);
     void (*norm)(const float* x, const float* weight, int width, float epsilon, float* out);
-    void (*swiglu)(const float* gate, const float* up, int count, float* out);
+    void (*swiglu)(const float* gate, const float* up, int count, bool clamped, float* out);
     void (*gate)(const float* logits, int count, float* values);
     void (*add_scaled)(float* total, const float* x, float factor, int count);
     void (*prepare_attention)(const Attention& layer, int row, float* queries);

@@ -68,6 +68,8 @@ void Cpu::multiply(Matrix weights, const Input* inputs, int count, float* out, i
     size_t needed = size_t(weights.rows) * packed_count(weights.width);
     if (panel.size() < needed) panel.resize(needed);
     kernels.multiply(weights, inputs, count, out, stride, panel.data());
+    for (int i = 0; weights.bias && i < count; i++)
+        kernels.add_scaled(out + size_t(i) * stride, weights.bias, 1.0f, weights.rows);
 }
 
 void Cpu::linear(const float* x, int rows, const std::vector<Product>& products) {
@@ -93,13 +95,13 @@ void Cpu::norm(float* out, const float* x, const float* weight, const float* gat
                int width, float epsilon) {
     for_rows(rows, width, [&](i64 r) {
         kernels.norm(x + r * width, weight, width, epsilon, out + r * width);
-        if (gate) kernels.swiglu(gate + r * width, out + r * width, width, out + r * width);
+        if (gate) kernels.swiglu(gate + r * width, out + r * width, width, false, out + r * width);
     });
 }
 
 void Cpu::swiglu(float* out, const float* gate, const float* up, int rows, int width) {
     for_rows(rows, width, [&](i64 r) {
-        kernels.swiglu(gate + r * width, up + r * width, width, out + r * width);
+        kernels.swiglu(gate + r * width, up + r * width, width, false, out + r * width);
     });
 }
 
@@ -138,20 +140,24 @@ void Cpu::attention(const Attention& a, float* queries) {
 
 void Cpu::attend_tile(const Attention& a, const float* queries, int first_row, int rows) {
     const int dim = a.dim, group = a.heads / a.kv_heads;
-    const int splits = (a.rows[first_row].position + rows - 1) / ATTENTION_SPLIT + 1;
+    const int position = a.rows[first_row].position;
+    const int first_split = first_seen(a, position) / ATTENTION_SPLIT;
+    const int splits = (position + rows - 1) / ATTENTION_SPLIT + 1 - first_split;
     const size_t each = rows * group * (dim + 8);
     partials_.resize(std::max<size_t>(partials_.size(), a.kv_heads * splits * each));
     pool.run(a.kv_heads * splits, [&](int task) {
-        kernels.attend(
-            {&a, queries, first_row, rows, task / splits, task % splits, &partials_[task * each]});
+        kernels.attend({&a, queries, first_row, rows, task / splits, first_split + task % splits,
+                        &partials_[task * each]});
     });
     for_rows(rows * a.heads, splits * dim, [&](int i) {
         int r = i / a.heads, head = i % a.heads;
         const float* partial =
             &partials_[head / group * splits * each + (r * group + head % group) * (dim + 8)];
         i64 at = first_row * a.heads + i;
-        float top = -INFINITY, total = 0, *out = a.out + at * dim;
+        const float sink = a.sinks ? a.sinks[head] : -INFINITY;
+        float top = sink, *out = a.out + at * dim;
         for (int s = 0; s < splits; s++) top = std::max(top, partial[s * each + dim]);
+        float total = softmax_term(sink - top);
         std::fill_n(out, dim, 0.0f);
         for (int s = 0; s < splits; s++, partial += each) {
             float factor = softmax_term(partial[dim] - top);

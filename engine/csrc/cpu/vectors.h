@@ -46,8 +46,9 @@ static void norm(const float* x, const float* weight, int width, float epsilon, 
     for (int i = 0; i < width; i++) out[i] = x[i] * factor * weight[i];
 }
 
-static void swiglu(const float* gate, const float* up, int count, float* out) {
-    for (int i = 0; i < count; i++) out[i] = silu(gate[i]) * up[i];
+static void swiglu(const float* gate, const float* up, int count, bool clamped, float* out) {
+    for (int i = 0; i < count && clamped; i++) out[i] = activate(gate[i], up[i], true);
+    for (int i = 0; i < count && !clamped; i++) out[i] = activate(gate[i], up[i], false);
 }
 
 static void gate(const float* logits, int count, float* values) {

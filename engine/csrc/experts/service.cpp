@@ -114,7 +114,7 @@ void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
         Job& job = plan.jobs[jobs++];
         job.slot = (u8*)store_.address(VRAM, choice.expert).own;
         job.source = (const u8*)source;
-        for (int part = 0; part < 3; part++)
+        for (int part = 0; part < 6; part++)
             job.offsets[part] = store_.part_offset(choice.expert, part);
         job.count = choice.pairs.size();
         for (u32 i = 0; i < job.count; i++) plan.cpu_result[job.pairs[i] = choice.pairs[i]] = 0;

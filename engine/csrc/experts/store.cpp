@@ -25,6 +25,7 @@ SlotAddress ExpertStore::address(Tier tier, int expert) const {
 }
 
 u32 ExpertStore::part_offset(int expert, int index) const {
+    if (index >= int(layout(expert).parts.size())) return 0;
     const Part& part = layout(expert).parts[index];
     return part.slot_offset +
            (part.file_offset + expert % experts_per_layer * part.file_stride) % SECTOR;
@@ -32,8 +33,10 @@ u32 ExpertStore::part_offset(int expert, int index) const {
 
 Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
     const Part& part = layout(expert).parts[index];
-    return {(const u8*)address(RAM, expert).own + part_offset(expert, index), part.format,
-            part.rows, part.width};
+    const u8* slot = (const u8*)address(RAM, expert).own;
+    const u32 bias = part_offset(expert, 3 + index);
+    return {slot + part_offset(expert, index), part.format, part.rows, part.width,
+            bias ? (const float*)(slot + bias) : nullptr};
 }
 
 void ExpertStore::count_hit(int expert) {

@@ -9,7 +9,7 @@
 
 namespace moe {
 
-// The gate, up or down matrices of one layer's experts.
+// The gate, up or down matrices of one layer's experts, or their biases.
 struct Part {
     int format, rows, width;
     u64 file_offset, file_stride, bytes;
@@ -18,7 +18,8 @@ struct Part {
 
 struct LayerLayout {
     int pool;
-    std::array<Part, 3> parts;
+    std::vector<Part> parts;  // the three matrices, then any biases in the same order
+    bool clamped;             // for `activate`
 };
 
 struct SlotAddress {
@@ -49,7 +50,7 @@ public:
 
     const LayerLayout& layout(int expert) const { return layers_.at(expert / experts_per_layer); }
     SlotAddress address(Tier tier, int expert) const;
-    u32 part_offset(int expert, int part) const;
+    u32 part_offset(int expert, int part) const;  // 0 for a bias that it lacks
     Matrix matrix_in_ram(int expert, int part) const;
 
     bool cached(int expert) const {

@@ -14,7 +14,6 @@ from moe_engine.experts.tracing import Tracer
 from moe_engine.protocol import EngineSettings, ExpertStats
 
 SEEDING_TOKENS = 16
-WARMED_AT_ONCE = 16  # about 16 ms of reading, which is what a new request may have to wait
 
 
 class HostExperts:
@@ -58,7 +57,7 @@ class HostExperts:
 
     def warm(self) -> bool:
         """Fills some free slots. False when there was nothing left to do."""
-        return bool(self.store.warm(WARMED_AT_ONCE))
+        return bool(self.store.warm(self.layout.group_size))  # a new request waits for these reads
 
     def places(self) -> list[bytes]:
         """For `Stats.expert_map`."""

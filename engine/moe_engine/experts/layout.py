@@ -8,19 +8,21 @@ from typing import Any
 
 from moe_engine import _native
 from moe_engine.disk import SECTOR
-from moe_engine.formats import Format
+from moe_engine.formats import F32, Format
 from moe_engine.gguf_file import GgufFile
-from moe_engine.memory.base import round_up
+from moe_engine.memory.base import MIB, round_up
 from moe_engine.ops.tensors import MAX_ROWS
 
 # Prompts hold this many experts at a time, while some are read, copied or computed.
 STREAMED_EXPERTS = 64
+GROUP_EXPERTS = 16  # of those, the most that travel together; their gates and ups fill a launch
+GROUP_BYTES = 64 * MIB
 MOVING_EXPERTS = 16  # RAM slots beyond the working set, so that promotion never stops
 
 
 @dataclass(frozen=True)
 class Part:
-    """The gate, up or down matrices of a layer's experts."""
+    """The gate, up or down matrices of a layer's experts, or their biases."""
 
     format: Format
     rows: int
@@ -43,9 +45,11 @@ class LayerExperts:
     gate: Part
     up: Part
     down: Part
+    biases: tuple[Part, ...] = ()  # none, or one for each matrix
+    clamped: bool = False  # for `activate` in include/exact.h
 
     @property
-    def parts(self) -> tuple[Part, Part, Part]:
+    def matrices(self) -> tuple[Part, Part, Part]:
         return self.gate, self.up, self.down
 
     def places(self, expert: int) -> Iterator[tuple[int, int, int]]:
@@ -57,6 +61,10 @@ class LayerExperts:
             at += part.slot_bytes
 
     @property
+    def parts(self) -> tuple[Part, ...]:
+        return *self.matrices, *self.biases
+
+    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
@@ -65,17 +73,31 @@ class LayerExperts:
         return sum(part.slot_bytes for part in self.parts)
 
 
-def find_experts(file: GgufFile, layer: int, count: int, hidden: int, width: int) -> LayerExperts:
+def find_experts(
+    file: GgufFile, layer: int, count: int, hidden: int, width: int, clamped: bool = False
+) -> LayerExperts:
+    """A dense layer's feed-forward block counts as its one expert."""
+    suffix = "_exps" if count > 1 else ""
+
     def part(name: str, rows: int, inputs: int, pieces: int = 1, index: int = 0) -> Part:
-        info = file.tensor(f"blk.{layer}.ffn_{name}_exps.weight", count, pieces * rows, inputs)
+        info = file.tensor(f"blk.{layer}.ffn_{name}{suffix}.weight", count, pieces * rows, inputs)
         nbytes = rows * info.row_bytes
         return Part(info.format, rows, inputs, info.offset + index * nbytes, pieces * nbytes)
 
+    def bias(name: str, rows: int) -> Part:
+        info = file.tensor(f"blk.{layer}.ffn_{name}{suffix}.bias", count, rows)
+        if info.format != F32:
+            raise file.damaged(f"its tensor {info.name} is {info.format.name} instead of F32")
+        return Part(F32, 1, rows, info.offset, info.row_bytes)
+
+    biases: tuple[Part, ...] = ()
+    if f"blk.{layer}.ffn_down{suffix}.bias" in file.tensors:
+        biases = bias("gate", width), bias("up", width), bias("down", hidden)
     if f"blk.{layer}.ffn_gate_up_exps.weight" in file.tensors:
         gate, up = (part("gate_up", width, hidden, 2, index) for index in range(2))
     else:
         gate, up = part("gate", width, hidden), part("up", width, hidden)
-    return LayerExperts(gate, up, part("down", hidden, width))
+    return LayerExperts(gate, up, part("down", hidden, width), biases, clamped)
 
 
 @dataclass(frozen=True)
@@ -93,12 +115,16 @@ class ExpertLayout:
         self.required = used  # of a token's best experts; decoding skips others that are on disk
         self.working_slots = min(per_layer, max(STREAMED_EXPERTS, MAX_ROWS * used))
         sizes = [layer.slot_bytes for layer in layers]
+        self.group_size = max(1, min(GROUP_EXPERTS, GROUP_BYTES // max(sizes)))
+        least = self.working_slots + min(MOVING_EXPERTS, per_layer)
         self.pools = []
         for size in sorted(set(sizes)):
             experts = sizes.count(size) * per_layer
-            self.pools.append(
-                Pool(size, experts, min(experts, self.working_slots + MOVING_EXPERTS))
-            )
+            self.pools.append(Pool(size, experts, min(experts, least)))
+
+    @property
+    def dense(self) -> bool:
+        return self.per_layer == 1
 
     @property
     def nbytes(self) -> int:
@@ -118,5 +144,5 @@ class ExpertLayout:
                     _native.Part(p.format.id, p.rows, p.width, p.offset, p.stride, p.nbytes, at)
                 )
                 at += p.slot_bytes
-            layouts.append(_native.LayerLayout(sizes.index(at), parts))
+            layouts.append(_native.LayerLayout(sizes.index(at), parts, layer.clamped))
         return _native.ExpertStore(reader, layouts, sizes, self.per_layer, self.working_slots)

@@ -95,6 +95,15 @@ MOE_INLINE float sigmoid(float x) { return 1.0f / (1.0f + exact_exp(-x)); }
 MOE_INLINE float silu(float x) { return x / (1.0f + exact_exp(-x)); }
 MOE_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(exact_exp(x)); }
 
+// An expert's activation. The clamped one is gpt-oss's.
+MOE_INLINE float activate(float gate, float up, bool clamped) {
+    if (!clamped) return silu(gate) * up;
+    gate = gate > 7.0f ? 7.0f : gate;
+    up = up > 7.0f ? 7.0f : up;
+    up = up < -7.0f ? -7.0f : up;
+    return gate / (1.0f + exact_exp(-1.702f * gate)) * (up + 1.0f);
+}
+
 // A softmax term, cut off before it would make subnormal products, which stall CPUs.
 MOE_INLINE float softmax_term(float x) { return x < -60.0f ? 0.0f : exact_exp(x); }
 

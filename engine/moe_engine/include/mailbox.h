@@ -13,7 +13,7 @@ constexpr int MAX_ROWS = 8, MAX_USED = 16, MAX_PAIRS = MAX_ROWS * MAX_USED;
 struct Job {
     u8* slot;
     const u8* source;  // if not null, a slot in RAM that must be copied to `slot` first
-    u32 offsets[3];    // of gate, up and down in a slot
+    u32 offsets[6];    // of gate, up and down in a slot, then of their biases or 0
     u32 count;
     u8 pairs[MAX_ROWS];
 };

@@ -21,13 +21,20 @@ struct Attention {
     const float *k, *v;            // [rows, kv_heads, dim]
     const float *q_norm, *k_norm;  // [dim], or null
     const float* frequencies;      // [rotated / 2]
+    const float* sinks;            // [heads], or null: a score that takes weight and has no value
     i64 count, heads, kv_heads, dim;
+    i64 window;    // the positions that a row sees, its own included
     i64 rotated;   // the leading dimensions of a head that RoPE turns
     i64 adjacent;  // it pairs i with i + 1, instead of with i + rotated / 2
     i64 gated;
     i64 kv_format, page_offset;
     double scale, epsilon;
+    double magnitude;  // that RoPE gives to what it turns
 };
+
+MOE_INLINE int first_seen(const Attention& a, int position) {
+    return position < a.window ? 0 : position + 1 - int(a.window);
+}
 
 constexpr int CONV_TAPS = 4;
 

@@ -7,14 +7,20 @@ from collections.abc import Callable
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import GgufFile
 from moe_engine.models.base import Model, read_size
+from moe_engine.models.gpt_oss import GptOss
 from moe_engine.models.granitemoe import GraniteMoe
+from moe_engine.models.qwen3moe import Qwen3Moe
+from moe_engine.models.qwen35 import Qwen35
 from moe_engine.models.qwen35moe import Qwen35Moe
 from moe_engine.ops.tensors import KV_FORMATS
 from moe_engine.protocol import EngineSettings
 
 OWN_EXPERTS_USED = "moe-gateway.expert_used_count"
 ARCHITECTURES: dict[str, Callable[[GgufFile], Model]] = {
+    "gpt-oss": GptOss,
     "granitemoe": GraniteMoe,
+    "qwen3moe": Qwen3Moe,
+    "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
 }
 
@@ -27,7 +33,7 @@ def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model
         )
     settings = settings or EngineSettings(model_path=str(file.path))
     if used := settings.experts_used:
-        own = read_size(file, "expert_used_count")
+        own = read_size(file, "expert_used_count", 1)
         if used > own:
             raise UserError(f"model.experts_used is {used}; use 1 to the model's {own}")
         key = f"{file.architecture}.expert_used_count"

@@ -13,6 +13,7 @@ from moe_engine.errors import UserError
 from moe_engine.experts.layout import ExpertLayout, find_experts
 from moe_engine.gguf_file import GgufFile
 from moe_engine.models.draft_head import DraftHead
+from moe_engine.models.rope import read_rope
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import MAX_USED, KvFormat, Matrix, Tensor, Tile
@@ -30,6 +31,10 @@ class Model(ABC):
 
     embedding_scale = 1.0
     logit_scale = 1.0
+    dense = False  # each layer's feed-forward block then goes through the tiers as its one expert
+    shared_expert = False
+    clamped_experts = False
+    whole_yarn_bounds = True  # unless the file says
     draft_head: DraftHead | None = None
     draft_tokens = 0
 
@@ -43,7 +48,9 @@ class Model(ABC):
             self.size("attention.head_count_kv"),
         )
         self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
-        count, used = self.size("expert_count"), self.size("expert_used_count")
+        count, used = (
+            (1, 1) if self.dense else (self.size("expert_count"), self.size("expert_used_count"))
+        )
         self.require(layers > 0, f"{layers} layers")
         self.require(self.head_dim in HEAD_DIMS, f"attention heads of size {self.head_dim}")
         group, rest = divmod(self.heads, self.kv_heads)
@@ -63,7 +70,8 @@ class Model(ABC):
         name = self.embedding.name if self.tied else "output.weight"
         self.output = self.weights.matrix(name, self.vocab, self.hidden)
         self.output_norm = self.weights.floats("output_norm.weight", self.hidden)
-        experts = [find_experts(file, i, count, self.hidden, expert_width) for i in range(layers)]
+        shape = count, self.hidden, expert_width, self.clamped_experts
+        experts = [find_experts(file, i, *shape) for i in range(layers)]
         self.experts = ExpertLayout(experts, count, used)
         self.kv_tiles = 0
         self.state_bytes = 0  # recurrent, for each sequence
@@ -80,7 +88,7 @@ class Model(ABC):
         """Without a head in the file it does nothing."""
         if head := self.build_draft_head():
             self.draft_head, self.draft_tokens, old = head, tokens, self.experts
-            shape = old.per_layer, self.hidden, old.layers[0].up.rows
+            shape = old.per_layer, self.hidden, old.layers[0].up.rows, self.clamped_experts
             own = find_experts(self.file, len(self.layers), *shape)
             self.experts = ExpertLayout([*old.layers, own], old.per_layer, old.used)
 
@@ -131,17 +139,10 @@ class Model(ABC):
         return self.state_bytes - 4 * floats
 
     @cached_property
-    def rope_frequencies(self) -> Matrix:
-        rotated = self.size("rope.dimension_count", self.head_dim)
-        self.require(
-            rotated % 2 == 0 and rotated <= self.head_dim, f"RoPE over {rotated} dimensions"
-        )
-        scaling = self.file.value(f"{self.file.architecture}.rope.scaling.type", str, "none")
-        self.require(scaling == "none", f"{scaling!r} RoPE scaling")
-        exponents = -np.arange(0, rotated, 2) / rotated
-        return self.weights.constant(
-            (self.number("rope.freq_base", 1e4) ** exponents).astype(np.float32)
-        )
+    def rope(self) -> tuple[Matrix, float]:
+        """Its frequencies, and the magnitude that it gives."""
+        frequencies, magnitude = read_rope(self)
+        return self.weights.constant(frequencies.astype(np.float32)), magnitude
 
     def size(self, key: str, default: int | None = None) -> int:
         return read_size(self.file, key, default)

@@ -2,72 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from moe_engine.gguf_file import GgufFile
 from moe_engine.models.base import FeedForward, Mixer, Model, read_size
+from moe_engine.models.blocks import SelfAttention
 from moe_engine.models.draft_head import DraftHead, HeadBlock
 from moe_engine.ops.base import Ops
-from moe_engine.ops.tensors import (
-    CONV_TAPS,
-    DELTA_DIM,
-    Attention,
-    Convolution,
-    DeltaRule,
-    Tensor,
-    Tile,
-)
+from moe_engine.ops.tensors import CONV_TAPS, DELTA_DIM, Convolution, DeltaRule, Tensor, Tile
 
 
 class Qwen35Moe(Model):
+    shared_expert = True
+
     def __init__(self, file: GgufFile) -> None:
-        mtp_blocks = file.value("qwen35moe.nextn_predict_layers", int, 0)
+        mtp_blocks = file.value(f"{file.architecture}.nextn_predict_layers", int, 0)
         layers = read_size(file, "block_count") - mtp_blocks
-        super().__init__(file, layers, read_size(file, "expert_feed_forward_length"))
+        key = "feed_forward_length" if self.dense else "expert_feed_forward_length"
+        super().__init__(file, layers, read_size(file, key))
 
     def build_layer(self, index: int) -> tuple[Mixer, FeedForward]:
         attends = (index + 1) % self.size("full_attention_interval", 4) == 0
-        name = f"blk.{index}"
-        return self._attention(name)[1] if attends else self._delta_net(name), self._experts(index)
+        mix = self._attention(index) if attends else self._delta_net(f"blk.{index}")
+        return mix, self._experts(index)
 
     def build_draft_head(self) -> DraftHead | None:
         index = len(self.layers)
         if f"blk.{index}.nextn.eh_proj.weight" not in self.file.tensors:
             return None
-        block = HeadBlock(*self._attention(f"blk.{index}"), self._experts(index))
+        attention = self._attention(index)
+        block = HeadBlock(attention.store_kv, attention, self._experts(index))
         return DraftHead(self, f"blk.{index}.nextn", block)
 
-    def _attention(self, name: str) -> tuple[Mixer, Mixer]:
-        """One that only stores keys and values, and the whole mixer."""
-        w, hidden, dim = self.weights, self.hidden, self.head_dim
-        norm = w.floats(f"{name}.attn_norm.weight", hidden)
-        q = w.matrix(f"{name}.attn_q.weight", 2 * self.heads * dim, hidden)
-        k = w.matrix(f"{name}.attn_k.weight", self.kv_heads * dim, hidden)
-        v = w.matrix(f"{name}.attn_v.weight", self.kv_heads * dim, hidden)
-        output = w.matrix(f"{name}.attn_output.weight", hidden, self.heads * dim)
-        attention = Attention(
-            self.heads,
-            self.kv_heads,
-            dim,
-            self.new_kv_tiles(),
-            scale=dim**-0.5,
-            frequencies=self.rope_frequencies,
-            adjacent_pairs=False,
-            gated=True,
-            q_norm=w.floats(f"{name}.attn_q_norm.weight", dim),
-            k_norm=w.floats(f"{name}.attn_k_norm.weight", dim),
-            epsilon=self.epsilon,
-        )
-
-        def store_kv(ops: Ops, x: Tensor, tile: Tile) -> None:
-            key, value = ops.linear(ops.norm(x, norm, self.epsilon), k, v)
-            ops.attention(Tensor(0, x.rows, 0), key, value, replace(attention, heads=0), tile)
-
-        def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
-            query, key, value = ops.linear(ops.norm(x, norm, self.epsilon), q, k, v)
-            ops.add_linear(x, ops.attention(query, key, value, attention, tile), output)
-
-        return store_kv, mix
+    def _attention(self, index: int) -> SelfAttention:
+        return SelfAttention(self, index, head_norms=True, gated=True)
 
     def _delta_net(self, name: str) -> Mixer:
         w, hidden = self.weights, self.hidden

@@ -34,10 +34,13 @@ class Weights:
         return sum(_room(matrix) for matrix in self._sources)
 
     def matrix(self, name: str, rows: int, width: int) -> Matrix:
+        """With its bias, if the file has one."""
         info = self._file.tensor(name, rows, width)
         if width % 32:
             raise self._file.damaged(f"its tensor {name} has a width of {width}")
-        return self._declare(Matrix(info.format, rows, width), info)
+        bias_name = name.removesuffix("weight") + "bias"
+        bias = self.floats(bias_name, rows) if bias_name in self._file.tensors else None
+        return self._declare(Matrix(info.format, rows, width, bias=bias), info)
 
     def floats(self, name: str, width: int, rows: int = 1) -> Matrix:
         """A small tensor that ops take as F32, however it is stored."""

@@ -50,7 +50,7 @@ class Ops(ABC):
         scale: float = 1.0,
         gate: Tensor | None = None,
     ) -> None:
-        """total += scale * sigmoid(gate) * (matrix x), with one gate for each row."""
+        """total += scale * sigmoid(gate) * (matrix x + bias), with one gate for each row."""
 
     @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
@@ -97,11 +97,13 @@ class Ops(ABC):
         assert q.width == out.width * (1 + a.gated) and k.width == v.width == a.kv_heads * a.dim
         norms = (norm.address if norm else 0 for norm in (a.q_norm, a.k_norm))
         return struct.pack(
-            "17q2d",
+            "19q3d",
             *(tile.table, out.address, q.address, k.address, v.address, *norms),
-            *(a.frequencies.address, tile.rows, a.heads, a.kv_heads, a.dim),
+            *(a.frequencies.address, a.sinks.address if a.sinks else 0),
+            *(tile.rows, a.heads, a.kv_heads, a.dim, a.window),
             *(2 * a.frequencies.width, a.adjacent_pairs, a.gated),
             *(self.kv.id, a.first_tile * self.kv.tile_bytes(a.dim), a.scale, a.epsilon),
+            a.magnitude,
         )
 
     def _convolution_fields(self, out: Tensor, x: Tensor, c: Convolution, tile: Tile) -> bytes:

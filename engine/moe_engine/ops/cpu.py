@@ -49,7 +49,7 @@ class CpuOps(Ops):
         outs = [self.empty(x.rows, m.rows) for m in matrices]
         for first in range(0, x.rows, ROWS_AT_ONCE):
             targets = [
-                (m.address, m.format.id, m.rows, out.address + 4 * first * m.rows)
+                (m.address, m.format.id, m.rows, m.bias_address, out.slice(first, 0).address)
                 for m, out in zip(matrices, outs, strict=True)
             ]
             self._cpu.linear(*x.slice(first, min(ROWS_AT_ONCE, x.rows - first)), targets)

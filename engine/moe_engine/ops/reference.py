@@ -50,6 +50,17 @@ def _weights(m: Matrix) -> torch.Tensor:
     )
 
 
+def _product(x: Tensor, m: Matrix) -> torch.Tensor:
+    return functional.linear(_floats(*x), _weights(m), _weights(m.bias)[0] if m.bias else None)
+
+
+def _activate(gate: torch.Tensor, up: torch.Tensor, clamped: bool) -> torch.Tensor:
+    if not clamped:
+        return functional.silu(gate) * up
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
 def _rms_norm(x: torch.Tensor, weight: Matrix, epsilon: float) -> torch.Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * _weights(weight)[0]
 
@@ -60,8 +71,9 @@ def _rotate(x: torch.Tensor, positions: torch.Tensor, layer: Attention) -> torch
     first = torch.arange(half) * (2 if layer.adjacent_pairs else 1)
     second = first + (1 if layer.adjacent_pairs else half)
     out = x.clone()
-    out[..., first] = x[..., first] * angles.cos() - x[..., second] * angles.sin()
-    out[..., second] = x[..., second] * angles.cos() + x[..., first] * angles.sin()
+    cosines, sines = layer.magnitude * angles.cos(), layer.magnitude * angles.sin()
+    out[..., first] = x[..., first] * cosines - x[..., second] * sines
+    out[..., second] = x[..., second] * cosines + x[..., first] * sines
     return out
 
 
@@ -89,7 +101,7 @@ class ReferenceOps(Ops):
         return self._result(y * functional.silu(_floats(*gate)) if gate else y)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
-        return [self._result(_floats(*x) @ _weights(m).T) for m in matrices]
+        return [self._result(_product(x, m)) for m in matrices]
 
     def add_linear(
         self,
@@ -99,7 +111,7 @@ class ReferenceOps(Ops):
         scale: float = 1.0,
         gate: Tensor | None = None,
     ) -> None:
-        y = scale * (_floats(*x) @ _weights(matrix).T)
+        y = scale * _product(x, matrix)
         _floats(*total).add_(y * _floats(*gate).sigmoid() if gate else y)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -133,8 +145,13 @@ class ReferenceOps(Ops):
             ]).repeat_interleave(layer.heads // kv_heads, 0)  # fmt: skip
             own = slice(r - before, r + 1)
             scores = layer.scale * queries[own].transpose(0, 1) @ stored[: layer.heads].mT
-            scores.masked_fill_(torch.arange(position + 1) > positions[own, None], -torch.inf)
-            outs.append((scores.softmax(-1) @ stored[layer.heads :]).transpose(0, 1))
+            ages = positions[own, None] - torch.arange(position + 1)
+            scores.masked_fill_((ages < 0) | (ages >= layer.window), -torch.inf)
+            if layer.sinks:
+                sinks = _weights(layer.sinks).view(-1, 1, 1).expand(-1, before + 1, 1)
+                scores = torch.cat([scores, sinks], -1)
+            shares = scores.softmax(-1)[..., : position + 1]
+            outs.append((shares @ stored[layer.heads :]).transpose(0, 1))
         if not outs:
             return q
         out = torch.cat(outs)
@@ -194,14 +211,14 @@ class ReferenceOps(Ops):
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         chosen = torch.from_numpy(view(routing.experts, np.int32, u.rows, self.experts.used))
-        weights = _floats(routing.weights, *chosen.shape)
+        weights, layer = _floats(routing.weights, *chosen.shape), self.experts.layers[routing.layer]
         for expert in sorted(set(chosen.flatten().tolist())):
-            gate, up, down = (
-                self._read(p, expert) for p in self.experts.layers[routing.layer].parts
-            )
+            gate, up, down = (self._read(part, expert) for part in layer.matrices)
+            gate_bias, up_bias, down_bias = [self._read(b, expert) for b in layer.biases] or [0] * 3
             rows, choices = torch.where(chosen == expert)
             x = _floats(*u)[rows]
-            y = (functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+            middle = _activate(x @ gate.T + gate_bias, x @ up.T + up_bias, layer.clamped)
+            y = middle @ down.T + down_bias
             _floats(*total).index_add_(0, rows, scale * weights[rows, choices, None] * y)
 
     def _read(self, part: Part, expert: int) -> torch.Tensor:

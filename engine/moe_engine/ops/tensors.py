@@ -15,6 +15,7 @@ CONV_TAPS = 4
 DELTA_DIM = 128
 
 SHORT_PROMPT_TOKENS = 512
+NO_WINDOW = 1 << 30
 
 
 class Tensor(NamedTuple):
@@ -36,6 +37,11 @@ class Matrix:
     rows: int
     width: int
     address: int = 0  # set when it is loaded
+    bias: Matrix | None = None  # added to its products
+
+    @property
+    def bias_address(self) -> int:
+        return self.bias.address if self.bias else 0
 
 
 class Routing(NamedTuple):
@@ -81,6 +87,9 @@ class Attention:
     q_norm: Matrix | None = None
     k_norm: Matrix | None = None
     epsilon: float = 0.0
+    magnitude: float = 1.0  # that RoPE gives to what it turns
+    window: int = NO_WINDOW  # the positions that a row sees, its own included
+    sinks: Matrix | None = None  # for each head, a score that takes weight and has no value
 
 
 @dataclass(frozen=True)

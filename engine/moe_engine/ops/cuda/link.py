@@ -50,8 +50,10 @@ class Link:
         self.upload_share = settings.upload_share
         self.bus_ns_per_byte = 1e9 / settings.bus_limit if settings.bus_limit else 0.0
         if (tuned := (settings.upload_share, settings.bus_limit, settings.threads)) != self._tuned:
+            # In a dense model an upload would evict what the same step needs again.
+            unset = 0.0 if self._host.layout.dense else -1.0
             self.service.split.restart(
-                -1.0 if settings.upload_share is None else settings.upload_share
+                unset if settings.upload_share is None else settings.upload_share
             )
             self._tuned = tuned
 
@@ -78,7 +80,10 @@ class Link:
 
     def warm(self) -> bool:
         self.settle()
-        self.start_moves(moves := self._plan(IDLE_MOVE_BYTES, IDLE_MOVE_BYTES))
+        pools = self._host.layout.pools  # which share the bytes by their numbers of experts
+        one_each = max(p.slot_bytes // p.experts + 1 for p in pools) * sum(p.experts for p in pools)
+        nbytes = max(IDLE_MOVE_BYTES, one_each)
+        self.start_moves(moves := self._plan(nbytes, nbytes))
         self.settle()
         return bool(moves)
 

@@ -13,7 +13,7 @@ from moe_engine.ops.tensors import MAX_ROWS, Matrix, Tensor
 # These repeat constants of the kernels.
 TEAM, SLICE_ROWS, TARGETS = 128, 16, 4
 GEMM_TILE, GEMM_PRODUCTS = 128, 32
-_PRODUCT = struct.Struct("<2q4i")
+_PRODUCT = struct.Struct("<3q4i")
 
 SHARED_BYTES = 48 << 10  # what every card gives a block without being asked
 # With several rows, rounding them costs a block so much that it takes several slices.
@@ -32,6 +32,7 @@ class Product(NamedTuple):
     """Rows `first` to `end` of `out`, which is `outputs` wide."""
 
     weights: int
+    bias: int
     out: int
     format: int
     outputs: int
@@ -54,6 +55,11 @@ def rounded_bytes(rows: int, width: int) -> int:
     return rows * width // 16 * 24
 
 
+def rows_at_once(width: int) -> int:
+    """How many activations fit in shared memory, beside a kernel's own kilobyte."""
+    return min(MAX_ROWS, (SHARED_BYTES - 1024) // rounded_bytes(1, width))
+
+
 def row_threads(width: int) -> int:
     return min(512, 32 * blocks(width, 128))
 
@@ -74,9 +80,10 @@ def matvec(
             each = TEAM // 32 if m.format.block_weights == 1 else SLICE_ROWS
             slices = blocks(m.rows, each)
             own = slices if count == 1 else blocks(slices, blocks(slices, most_blocks))
-            fields += [m.address, out.slice(first, count).address, m.format.id, m.rows, each, own]
+            fields += [m.address, m.bias_address, out.slice(first, count).address]
+            fields += [m.format.id, m.rows, each, own]
         gate = epilogue.gate and epilogue.gate + 4 * first
-        grid = sum(fields[5::6])
+        grid = sum(fields[6::7])
         launch(
             "linear_many"
             if count > 1
@@ -86,7 +93,7 @@ def matvec(
             (grid,),
             TEAM,
             *(*x.slice(first, count), epilogue.accumulate, float(epilogue.scale), gate),
-            struct.pack(f"{len(fields)}q", *fields).ljust(48 * TARGETS, b"\0"),
+            struct.pack(f"{len(fields)}q", *fields).ljust(56 * TARGETS, b"\0"),
             shared_bytes=rounded_bytes(count, x.width),
         )
 
@@ -95,8 +102,10 @@ def empty_halves(scratch: Scratch, rows: int, width: int) -> Halves:
     return Halves(scratch.take(2 * rows * width), scratch.take(4 * rows), width)
 
 
-def to_halves(launch: Launcher, out: Halves, x: Tensor, gate: int = 0) -> Halves:
-    """Of x, times silu(gate) if there is one."""
+def to_halves(
+    launch: Launcher, out: Halves, x: Tensor, gate: int = 0, clamped: bool = False
+) -> Halves:
+    """Of x, through the activation if there is a gate."""
     launch(
         "to_halves",
         (x.rows,),
@@ -106,8 +115,14 @@ def to_halves(launch: Launcher, out: Halves, x: Tensor, gate: int = 0) -> Halves
         x.address,
         gate,
         x.width,
+        clamped,
     )
     return out
+
+
+def swiglu(launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, clamped: bool = False) -> None:
+    addresses = out.address, gate.address, up.address
+    launch("swiglu", (out.rows,), row_threads(out.width), *addresses, out.width, clamped)
 
 
 def gemm(
@@ -133,13 +148,13 @@ def exact_products(
     launch: Launcher, x: Tensor, products: Sequence[Product], gather: int = 0
 ) -> None:
     """Like `gemm`, with the CPU's bits. The products have one width, a multiple of SLICE_ROWS."""
-    longest = max(p.end - p.first for p in products)
+    longest, at_once = max(p.end - p.first for p in products), rows_at_once(x.width)
     launch(
         "exact_products",
-        (products[0].outputs // SLICE_ROWS, blocks(longest, MAX_ROWS), len(products)),
+        (products[0].outputs // SLICE_ROWS, blocks(longest, at_once), len(products)),
         TEAM,
-        *(x.address, gather, x.width, _packed(products)),
-        shared_bytes=rounded_bytes(min(longest, MAX_ROWS), x.width),
+        *(x.address, gather, x.width, at_once, _packed(products)),
+        shared_bytes=rounded_bytes(min(longest, at_once), x.width),
     )
 
 

@@ -15,6 +15,7 @@ from moe_engine.ops.cuda.matmul import SLICE_ROWS, STORE, TEAM, Epilogue, rounde
 from moe_engine.ops.cuda.prompt_experts import PromptExperts
 from moe_engine.ops.tensors import (
     DELTA_DIM,
+    PAGE_TOKENS,
     Attention,
     Convolution,
     DeltaRule,
@@ -81,22 +82,16 @@ class CudaOps(Ops):
                 self.launch, matmul.empty_halves(self.scratch, x.rows, x.width), x
             )
             products = [
-                matmul.Product(m.address, out.address, m.format.id, m.rows, 0, x.rows)
+                matmul.Product(
+                    m.address, m.bias_address, out.address, m.format.id, m.rows, 0, x.rows
+                )
                 for m, out in zip(matrices, outs, strict=True)
             ]
             matmul.gemm(self.launch, halves, products, epilogue)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = self.empty(up.rows, up.width)
-        self.launch(
-            "swiglu",
-            (up.rows,),
-            row_threads(up.width),
-            out.address,
-            gate.address,
-            up.address,
-            up.width,
-        )
+        matmul.swiglu(self.launch, out, gate, up)
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
@@ -113,7 +108,7 @@ class CudaOps(Ops):
         if not heads:
             return out
         if self.decoding:
-            splits = GPU_PACING.attention_splits
+            splits = min(GPU_PACING.attention_splits, blocks(layer.window, PAGE_TOKENS) + 1)
             partials = self.empty(rows * heads * splits, dim + 8).address
             launch("attend_split", (splits, kv_heads, rows), 256, partials, queries, fields)
             launch("merge_splits", (dim // 32, heads, rows), 256, partials, splits, fields)
@@ -173,31 +168,33 @@ class CudaOps(Ops):
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         if self.decoding:
             self._add_planned(total, u, routing, scale)
-        elif self.short_prompt:
+        elif self.short_prompt and not self.experts.dense:
             self._prompts.add_with_cpu(total, u, routing, scale)
         else:
             self._prompts.add_on_matrix_units(total, u, routing, scale)
 
     def _add_planned(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
-        launch, link, parts = self.launch, self._link, self.experts.layers[routing.layer].parts
-        hidden, width, used = u.width, parts[0].rows, self.experts.used
+        launch, link, layer = self.launch, self._link, self.experts.layers[routing.layer]
+        hidden, width, used = u.width, layer.up.rows, self.experts.used
         pairs, variant = u.rows * used, "one" if u.rows == 1 else "many"
         middle, results = self.empty(pairs, width).address, self.empty(pairs, hidden).address
-        shapes = struct.pack("6q", hidden, width, used, *(part.format.id for part in parts))
+        inputs, middles = (min(u.rows, matmul.rows_at_once(n)) for n in (hidden, width))
+        formats = (part.format.id for part in layer.matrices)
+        shapes = struct.pack("9q", hidden, width, used, layer.clamped, inputs, middles, *formats)
         launch("await_plan", (1,), 128, link.state, link.mailbox, pairs, link.timeout_ns)
         launch(
             f"gate_and_up_{variant}",
             (width // SLICE_ROWS, pairs),
             2 * TEAM,
             *(middle, u.address, link.state, link.bus_ns_per_byte, shapes),
-            shared_bytes=rounded_bytes(u.rows, hidden),
+            shared_bytes=rounded_bytes(inputs, hidden),
         )
         launch(
             f"down_{variant}",
             (hidden // SLICE_ROWS, pairs),
             TEAM,
             *(results, middle, link.state, link.mailbox, shapes),
-            shared_bytes=rounded_bytes(u.rows, width),
+            shared_bytes=rounded_bytes(middles, width),
         )
         launch(
             "add_results",

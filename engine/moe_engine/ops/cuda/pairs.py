@@ -21,10 +21,11 @@ class Pairs:
 
     def __init__(self, ops: Ops, routing: Routing, rows: int) -> None:
         self._memory, self._routing, self._used = ops.memory, routing, ops.experts.used
-        self._parts = ops.experts.layers[routing.layer].parts
+        self._group_size = ops.experts.group_size
+        self._parts = ops.experts.layers[routing.layer].matrices
         self.chosen = ops.memory.read(routing.experts, np.int32, rows, self._used)
         self.counts = np.bincount(self.chosen.ravel(), minlength=ops.experts.per_layer)
-        self.most = max(rows, LEAST_GROUP_PAIRS)  # in a group
+        self.most = rows if ops.experts.dense else max(rows, LEAST_GROUP_PAIRS)  # in a group
         self.gate, self.up = (ops.empty(self.most, part.rows) for part in self._parts[:2])
         self._rows = ops.scratch.take(8 * self.chosen.size)  # of each place
         self._places = self._rows + 4 * self.chosen.size  # of each pair
@@ -36,7 +37,7 @@ class Pairs:
         self._last[elsewhere] = True
         counts = np.where(self._last, 0, self.counts).tolist()
         self._starts = [0, *accumulate(counts)]
-        return group_experts(counts, self.most)
+        return group_experts(counts, self._group_size, self.most)
 
     def upload(self) -> None:
         experts = self.chosen.ravel()
@@ -60,12 +61,15 @@ class Pairs:
         starts, first = self._starts, self._starts[group[0]]
         spans = [(starts[expert] - first, starts[expert + 1] - first) for expert in group]
         outs = self.gate.address, self.up.address, down
+        all_biases = parts[3:] or [[0] * len(group)] * 3
         gates, ups, downs = (
             [
-                Product(w, out, part.format.id, part.rows, *span)
-                for w, span in zip(weights, spans, strict=True)
+                Product(w, bias, out, part.format.id, part.rows, *span)
+                for w, bias, span in zip(weights, biases, spans, strict=True)
             ]
-            for weights, out, part in zip(parts, outs, self._parts, strict=True)
+            for weights, biases, out, part in zip(
+                parts[:3], all_biases, outs, self._parts, strict=True
+            )
         )
         return gates + ups, downs
 

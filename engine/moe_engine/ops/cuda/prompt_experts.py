@@ -12,7 +12,7 @@ from moe_engine.memory.base import Memory
 from moe_engine.ops.base import Ops
 from moe_engine.ops.cuda.launcher import Launcher
 from moe_engine.ops.cuda.link import Link
-from moe_engine.ops.cuda.matmul import empty_halves, exact_products, gemm, row_threads, to_halves
+from moe_engine.ops.cuda.matmul import empty_halves, exact_products, gemm, swiglu, to_halves
 from moe_engine.ops.cuda.pairs import Pairs
 from moe_engine.ops.cuda.streaming import ExpertStream, Parts
 from moe_engine.ops.tensors import SHORT_PROMPT_TOKENS, Routing, Tensor
@@ -34,6 +34,7 @@ class PromptExperts:
     def add_on_matrix_units(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         """For long prompts, where every expert has rows enough to repay its upload."""
         ops, launch = self._ops, self._launch
+        clamped = ops.experts.layers[routing.layer].clamped
         pairs = Pairs(ops, routing, u.rows)
         staging = self._stream.take_staging(ops.scratch, routing.layer)
         inputs = empty_halves(ops.scratch, u.rows, u.width)
@@ -49,7 +50,7 @@ class PromptExperts:
             first, end = pairs.span(group)
             gate_and_up, down = pairs.products(group, parts, results.address)
             gemm(launch, inputs, gate_and_up, gather=pairs.rows_from(first))
-            to_halves(launch, middle, pairs.up.slice(0, end - first), pairs.gate.address)
+            to_halves(launch, middle, pairs.up.slice(0, end - first), pairs.gate.address, clamped)
             gemm(launch, middle, down)
             pairs.add(launch, total, results, scale, first, end)
 
@@ -59,6 +60,7 @@ class PromptExperts:
         """For short prompts, which would mostly wait for the bus. They use decoding's arithmetic,
         so the CPU can take the experts that have few rows."""
         ops, launch, host, gpu = self._ops, self._launch, self._host, self._launch.gpu
+        clamped = ops.experts.layers[routing.layer].clamped
         assert u.rows <= SHORT_PROMPT_TOKENS
         gpu.copy(gpu.stream, self._cpu_input, u.address, 4 * u.rows * u.width)
         pairs = Pairs(ops, routing, u.rows)
@@ -69,8 +71,7 @@ class PromptExperts:
             first, end = pairs.span(group)
             gate_and_up, down = pairs.products(group, parts, results.slice(first, 0).address)
             exact_products(launch, u, gate_and_up, gather=pairs.rows_from(first))
-            addresses = middle.address, pairs.gate.address, pairs.up.address
-            launch("swiglu", (end - first,), row_threads(middle.width), *addresses, middle.width)
+            swiglu(launch, middle.slice(0, end - first), pairs.gate, pairs.up, clamped)
             exact_products(launch, middle, down)
 
         on_cpu = self._share(routing.layer, pairs)

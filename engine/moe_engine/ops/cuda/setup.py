@@ -17,12 +17,12 @@ from moe_engine.ops.cuda import compiler
 from moe_engine.ops.cuda.driver import Gpu
 from moe_engine.ops.cuda.launcher import Launcher
 from moe_engine.ops.cuda.link import Link
-from moe_engine.ops.cuda.matmul import SHARED_BYTES, rounded_bytes
+from moe_engine.ops.cuda.matmul import rows_at_once
 from moe_engine.ops.cuda.memory import DeviceMemory, PinnedMemory
 from moe_engine.ops.cuda.ops import CudaOps
 from moe_engine.ops.cuda.probe import GpuUnusable
 from moe_engine.ops.cuda.runner import GraphRunner
-from moe_engine.ops.tensors import KV_FORMATS, MAX_ROWS
+from moe_engine.ops.tensors import KV_FORMATS
 from moe_engine.planner import (
     DRIVER_HEADROOM,
     GPU_PACING,
@@ -51,7 +51,7 @@ class GpuSetup:
     def __init__(self, gpu: Gpu, model: Model, settings: EngineSettings) -> None:
         self._gpu, self._model, self._settings = gpu, model, settings
         widest = max(model.hidden, model.experts.layers[0].up.rows)
-        if rounded_bytes(MAX_ROWS, widest) > SHARED_BYTES - 1024:
+        if not rows_at_once(widest):
             raise GpuUnusable(f"its kernels take no experts of size {widest}; choose another model")
         defines = kernel_defines(model, settings.kv_type)
         self._launch = Launcher(

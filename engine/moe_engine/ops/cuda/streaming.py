@@ -6,27 +6,25 @@ from collections.abc import Callable
 
 from moe_engine.disk import SECTOR
 from moe_engine.experts.host import HostExperts
-from moe_engine.experts.layout import STREAMED_EXPERTS
+from moe_engine.experts.layout import GROUP_EXPERTS, STREAMED_EXPERTS
 from moe_engine.memory.base import round_up
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.cuda.driver import Gpu
 from moe_engine.ops.cuda.link import Link
-from moe_engine.ops.cuda.matmul import GEMM_PRODUCTS
 
-GROUP_EXPERTS = GEMM_PRODUCTS // 2  # gate and up share a launch
 GROUPS_HELD = STREAMED_EXPERTS // GROUP_EXPERTS  # one is copied while the others are read
 
-Parts = list[list[int]]  # the addresses of a group's gate, up and down matrices
+Parts = list[list[int]]  # the addresses of a group's gate, up and down matrices, then biases
 
 
-def group_experts(counts: list[int], most_pairs: int) -> list[list[int]]:
+def group_experts(counts: list[int], size: int, most_pairs: int) -> list[list[int]]:
     """The experts that have pairs, in order, cut into groups that fit the buffers."""
     groups: list[list[int]] = []
     pairs = 0
     for expert, count in enumerate(counts):
         if not count:
             continue
-        if not groups or len(groups[-1]) == GROUP_EXPERTS or pairs + count > most_pairs:
+        if not groups or len(groups[-1]) == size or pairs + count > most_pairs:
             groups.append([])
             pairs = 0
         groups[-1].append(expert)
@@ -43,7 +41,7 @@ class ExpertStream:
 
     def take_staging(self, scratch: Scratch, layer: int) -> list[int]:
         """Taking scratch may evict experts, so take all of it before any expert is held."""
-        nbytes = GROUP_EXPERTS * self._host.layout.layers[layer].slot_bytes
+        nbytes = self._host.layout.group_size * self._host.layout.layers[layer].slot_bytes
         return [scratch.take(nbytes), scratch.take(nbytes)]
 
     def run(
@@ -98,7 +96,7 @@ class ExpertStream:
         layout, link = self._host.layout, self._link
         experts, first = layout.layers[layer], layer * layout.per_layer
         located = dict(zip(held, self._host.store.locate(held), strict=True))
-        parts: Parts = [[], [], []]
+        parts: Parts = [[] for _ in experts.parts]
         reads = []
         for expert in group:
             if first + expert in located:

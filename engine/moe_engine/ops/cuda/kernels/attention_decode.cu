@@ -27,7 +27,8 @@ extern "C" __global__ void prepare_attention(float* queries, Attention a) {
             float sine, cosine;  // reduced here, since sincosf needs local memory for large angles
             sincospif(float(angle * 0.31830988618379067 - 2 * rint(angle * 0.15915494309189535)),
                       &sine, &cosine);
-            value = fmaf(value, cosine, (second ? x[d - step] : -x[d + step]) * sine);
+            value = fmaf(value, cosine, (second ? x[d - step] : -x[d + step]) * sine) *
+                    float(a.magnitude);
         }
         __syncthreads();
     }
@@ -47,8 +48,8 @@ constexpr int THREADS = 4 * PAGE_TOKENS,
               PARTIAL = HEAD_DIM + 8;  // then the top score and the total
 constexpr int CHUNKS = HEAD_DIM / 8, SLICES = THREADS / CHUNKS;
 
-// Grid: (splits, kv_heads, rows). Split s takes pages s, s + splits and so on, so a row's sums
-// depend on its own length alone. `partials` is [rows, heads, splits, PARTIAL].
+// Grid: (splits, kv_heads, rows). Split s takes pages s, s + splits and so on of those that a row
+// sees, so its sums depend on its own length alone. `partials` is [rows, heads, splits, PARTIAL].
 extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
     attend_split(float* partials, const float* queries, Attention a) {
     alignas(16) __shared__ float q[HEADS_PER_KV][HEAD_DIM], exchange[SLICES][HEAD_DIM];
@@ -56,14 +57,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
         fade[HEADS_PER_KV];
     const Row& row = a.rows[blockIdx.z];
     const int length = row.position + 1, i = threadIdx.x;
-    if (blockIdx.x * PAGE_TOKENS >= length) return;
+    const int oldest = first_seen(a, row.position),
+              first = (oldest / PAGE_TOKENS + blockIdx.x) * PAGE_TOKENS;
+    if (first >= length) return;
     const i64 first_head = blockIdx.z * a.heads + blockIdx.y * HEADS_PER_KV;
     for (int k = i; k < HEADS_PER_KV * HEAD_DIM; k += THREADS)
         q[k / HEAD_DIM][k % HEAD_DIM] = queries[first_head * HEAD_DIM + k];
     if (i < HEADS_PER_KV) top[i] = -INFINITY, total[i] = 0;
     float sums[HEADS_PER_KV][8] = {}, x[8];
 
-    for (int start = blockIdx.x * PAGE_TOKENS; start < length; start += gridDim.x * PAGE_TOKENS) {
+    for (int start = first; start < length; start += gridDim.x * PAGE_TOKENS) {
         const int tokens = min(PAGE_TOKENS, length - start);
         const u8 *keys = kv_tile(a, row, start, blockIdx.y),
                  *values = kv_tile(a, row, start, a.kv_heads + blockIdx.y);
@@ -84,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
         }
         for (int h = 0; h < HEADS_PER_KV; h++) {
             float score = across<4>(dots[h], Add{});
-            if (i % 4 == 0) scores[h][i / 4] = i / 4 < tokens ? score : -INFINITY;
+            if (i % 4 == 0)
+                scores[h][i / 4] = i / 4 < tokens && start + i / 4 >= oldest ? score : -INFINITY;
         }
         __syncthreads();
         for (int h = i / 32; h < HEADS_PER_KV; h += THREADS / 32) {
@@ -126,14 +130,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
 // Grid: (HEAD_DIM / 32, heads, rows), with 256 threads and at most as many splits.
 extern "C" __global__ void merge_splits(const float* partials, int splits, Attention a) {
     __shared__ float factors[256], exchange[8][32];
-    const int i = threadIdx.x,
-              used = min(splits, int(a.rows[blockIdx.z].position) / PAGE_TOKENS + 1);
+    const int i = threadIdx.x, position = a.rows[blockIdx.z].position;
+    const int used =
+        min(splits, position / PAGE_TOKENS + 1 - first_seen(a, position) / PAGE_TOKENS);
     const i64 head = blockIdx.z * a.heads + blockIdx.y;
     partials += head * splits * PARTIAL;
     const float2 own =
         i < used ? *(const float2*)(partials + i * PARTIAL + HEAD_DIM) : float2{-INFINITY, 0};
-    factors[i] = softmax_term(own.x - across_block(own.x, Larger{}, -INFINITY));
-    const float total = across_block(factors[i] * own.y, Add{}, 0.0f);
+    const float sink = a.sinks ? a.sinks[blockIdx.y] : -INFINITY;
+    const float top = fmaxf(sink, across_block(own.x, Larger{}, -INFINITY));
+    factors[i] = softmax_term(own.x - top);
+    const float total = across_block(factors[i] * own.y, Add{}, 0.0f) + softmax_term(sink - top);
     const int d = blockIdx.x * 32 + i % 32;
     float sum = 0;
 #pragma unroll 8

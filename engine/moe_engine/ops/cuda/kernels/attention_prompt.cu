@@ -28,9 +28,14 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES)
                                         8 * d + lane % 4 * 2);
             q[d / 2][d % 2 * 2 + half] = two_halves(v.x, v.y);
         }
-    float sums[HEAD_DIM / 8][4] = {}, top[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    float sums[HEAD_DIM / 8][4] = {}, top[2], total[2];
+    for (int half = 0; half < 2; half++) {  // finite, since a window can hide a whole block of keys
+        top[half] = a.sinks ? a.sinks[head(query(half)) % a.heads] : -3e38f;
+        total[half] = a.sinks && lane % 4 == 0;
+    }
 
-    for (int key = 0; key < length; key += KEYS) {
+    const int oldest = first_seen(a, start + first / HEADS_PER_KV);
+    for (int key = oldest / KEYS * KEYS; key < length; key += KEYS) {
         __syncthreads();
         for (int part = 0; part < 2; part++) {
             const u8* tile = kv_tile(a, row, key, part * a.kv_heads + blockIdx.y);
@@ -64,7 +69,8 @@ extern "C" __global__ void __launch_bounds__(2 * QUERIES)
             float new_top = top[half];
             for (int n = 0; n < KEYS / 4; n++) {
                 float& score = scores[n / 2][2 * half + n % 2];
-                if (n / 2 * 8 + n % 2 > last_seen) score = -INFINITY;
+                // One comparison for both ends: a key ahead of the query has a huge age.
+                if (u32(last_seen - (n / 2 * 8 + n % 2)) >= u32(a.window)) score = -INFINITY;
                 new_top = fmaxf(new_top, score);
             }
             new_top = across<4>(new_top, Larger{});

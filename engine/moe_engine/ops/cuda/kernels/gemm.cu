@@ -26,9 +26,8 @@ MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
                              two_halves(w[i + 4], w[i + 5]), two_halves(w[i + 6], w[i + 7])};
 }
 
-// out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[gather ? gather[r] :
-// r]) Grid: (tiles of rows, tiles of outputs, products). Each of the 8 warps takes 64 rows by 32
-// outputs.
+// out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[source(r)] + bias)
+// Grid: (tiles of rows, tiles of outputs, products). Each of 8 warps takes 64 rows by 32 outputs.
 extern "C" __global__ void __launch_bounds__(256, 2)
     gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate,
          float scale, const float* gate, const __grid_constant__ Products products) {
@@ -83,19 +82,21 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         __syncthreads();
     }
 
+    const float* bias = product.bias;
 #pragma unroll
     for (int part = 0; part < 8; part++) {
         const int row = m0 + 8 * part + lane / 4;
         if (row >= rows) break;
-        const float factor =
-            x_scales[source(row)] * (gate ? scale * sigmoid(gate[first_row + row]) : scale);
+        const float share = gate ? scale * sigmoid(gate[first_row + row]) : scale;
+        const float factor = x_scales[source(row)] * share;
         float* to = product.out + i64(first_row + row) * outputs;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const int output = first_output + n0 + i / 2 * 8 + lane % 4 * 2 + i % 2;
-            if (output < outputs)
-                to[output] = fmaf(factor, sums[part / 2][i / 2][part % 2 * 2 + i % 2],
-                                  accumulate ? to[output] : 0.0f);
+            if (output >= outputs) continue;
+            float rest = accumulate ? to[output] : 0.0f;
+            if (bias) rest = fmaf(share, bias[output], rest);
+            to[output] = fmaf(factor, sums[part / 2][i / 2][part % 2 * 2 + i % 2], rest);
         }
     }
 }

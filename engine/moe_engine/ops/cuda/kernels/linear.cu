@@ -6,7 +6,8 @@ using namespace moe;
 
 struct Target {
     const u8* weights;
-    float* out;  // [count, rows]
+    const float* bias;  // [rows], or null
+    float* out;         // [count, rows]
     i64 format, rows;
     i64 slice_rows, blocks;  // its blocks follow those of the targets before it
 };
@@ -15,7 +16,7 @@ struct Targets {
     Target at[4];
 };
 
-// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x)
+// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x + bias)
 template <int N>
 MOE_INLINE void linear(const float* x, int count, int width, int accumulate, float scale,
                        const float* gate, const Targets& targets) {
@@ -37,6 +38,7 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
     for (int first = block * each; first < rows; first += stride) {
         slice(first).template multiply<N>(inputs, [&](int row, int t, float sum) {
             float* out = target.out + t * rows + first + row;
+            if (target.bias) sum += target.bias[first + row];
             *out = accumulate ? fmaf(gate ? scale * sigmoid(gate[t]) : scale, sum, *out) : sum;
         });
     }
@@ -61,22 +63,23 @@ extern "C" __global__ void __launch_bounds__(TEAM, 6)
     linear<MAX_ROWS>(x, count, width, accumulate, scale, gate, targets);
 }
 
-// out[r] = weights x[gather ? gather[r] : r], for a short prompt's experts.
-// Grid: (slices, runs of MAX_ROWS rows, products).
+// out[r] = weights x[gather ? gather[r] : r] + bias, for a short prompt's experts.
+// Grid: (slices, runs of `at_once` rows, products).
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
-    exact_products(const float* x, const int* gather, int width,
+    exact_products(const float* x, const int* gather, int width, int at_once,
                    const __grid_constant__ Products products) {
     const Product& product = products.at[blockIdx.z];
-    const int first_row = product.first + blockIdx.y * MAX_ROWS, first = blockIdx.x * SLICE_ROWS;
+    const int first_row = product.first + blockIdx.y * at_once, first = blockIdx.x * SLICE_ROWS;
     if (first_row >= product.end) return;
     const Slice slice(product.weights, product.format, width, first, SLICE_ROWS);
     slice.fetch();
     auto source = [=](int t) {
         return x + (gather ? gather[first_row + t] : first_row + t) * width;
     };
-    auto inputs = inputs_from(source, min(MAX_ROWS, product.end - first_row), width);
+    auto inputs = inputs_from(source, min(at_once, product.end - first_row), width);
     inputs.round();
     slice.multiply<MAX_ROWS>(inputs, [&](int row, int t, float sum) {
+        if (product.bias) sum += product.bias[first + row];
         product.out[(first_row + t) * product.outputs + first + row] = sum;
     });
 }

@@ -7,6 +7,7 @@ namespace moe {
 // Rows `first` to `end` of `out`, which is `outputs` wide.
 struct Product {
     const u8* weights;
+    const float* bias;  // [outputs], or null
     float* out;
     int format, outputs, first, end;
 };

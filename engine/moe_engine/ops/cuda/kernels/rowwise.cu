@@ -6,11 +6,12 @@ using namespace moe;
 
 MOE_INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 
-// Values k to k + 3 of this block's row, times silu(gate) if there is one.
-MOE_INLINE float4 gated(float4 v, const float* gate, int width, int k) {
+// Values k to k + 3 of this block's row, through `activate` if there is a gate.
+MOE_INLINE float4 gated(float4 v, const float* gate, int width, int k, bool clamped = false) {
     if (!gate) return v;
     float4 g = *(const float4*)(gate + i64(blockIdx.x) * width + k);
-    return times({silu(g.x), silu(g.y), silu(g.z), silu(g.w)}, v);
+    return {activate(g.x, v.x, clamped), activate(g.y, v.y, clamped), activate(g.z, v.z, clamped),
+            activate(g.w, v.w, clamped)};
 }
 
 MOE_INLINE float4& four(const float* x, int width, int k) {
@@ -32,9 +33,10 @@ extern "C" __global__ void rms_norm(float* out, const float* x, const float* wei
     }
 }
 
-extern "C" __global__ void swiglu(float* out, const float* gate, const float* up, int width) {
+extern "C" __global__ void swiglu(float* out, const float* gate, const float* up, int width,
+                                  int clamped) {
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
-        four(out, width, k) = gated(four(up, width, k), gate, width, k);
+        four(out, width, k) = gated(four(up, width, k), gate, width, k, clamped);
 }
 
 extern "C" __global__ void join_rows(float* out, const float* left, const float* right, int width) {
@@ -56,12 +58,12 @@ extern "C" __global__ void delay_rows(float* out, const float* x, int width, con
     }
 }
 
-// x * silu(gate) as halves times a power of two for each row, since outliers can pass 65,504.
+// `gated` x as halves times a power of two for each row, since outliers can pass 65,504.
 extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, const float* gate,
-                                     int width) {
+                                     int width, int clamped) {
     float largest = 1e-20f;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        float4 v = gated(four(x, width, k), gate, width, k);
+        float4 v = gated(four(x, width, k), gate, width, k, clamped);
         largest =
             fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
     }
@@ -70,7 +72,7 @@ extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, co
                 f = 1 / scale;
     if (threadIdx.x == 0) scales[blockIdx.x] = scale;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        float4 v = gated(four(x, width, k), gate, width, k);
+        float4 v = gated(four(x, width, k), gate, width, k, clamped);
         *(uint2*)(out + i64(blockIdx.x) * width + k) = {two_halves(v.x * f, v.y * f),
                                                         two_halves(v.z * f, v.w * f)};
     }
