@@ -41,7 +41,7 @@ def measure(format: Format, args: argparse.Namespace) -> dict[str, float]:
     blocks = random_matrix(rng, qtype, args.rows, width)
     x = rng.normal(size=(args.inputs, width)).astype(np.float32)
     cpu, out = _native.Cpu(1, args.instruction_set), np.empty((len(x), args.rows), np.float32)
-    targets = [(blocks.ctypes.data, format.id, args.rows, out.ctypes.data)]
+    targets = [(blocks.ctypes.data, format.id, args.rows, 0, out.ctypes.data)]
 
     def ours() -> NDArray[np.float32]:
         cpu.linear(x.ctypes.data, len(x), width, targets)

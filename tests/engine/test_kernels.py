@@ -1,5 +1,7 @@
 """Each op against its torch reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,8 @@ def test_several_matrices_and_gated_adding(tuned_backend, decoding):
         r.ops.decoding = decoding
         x, total = r.tensor(rng.normal(size=(5, 96))), r.tensor(rng.normal(size=(5, 70)))
         matrices = [r.floats(rng.normal(size=(rows, 96))) for rows in (70, 9, 200, 33)]
+        for matrix in matrices[::2]:
+            matrix.bias = r.floats(9 * rng.normal(size=matrix.rows))
         yield from map(r.read, r.ops.linear(x, *matrices))
         r.ops.add_linear(total, x, matrices[0], 0.25, r.tensor(rng.normal(size=(5, 1))))
         yield r.read(total)
@@ -64,14 +68,18 @@ def test_routing_names_real_experts_whatever_the_logits(tuned_backend):
     assert experts.tolist() == [list(range(EXPERTS_USED))] * 3
 
 
-def attention_steps(steps, dim, group, qwen, tokens):
-    """`steps` are (decoding, rows of the first sequence, rows of the second)."""
+def attention_steps(steps, dim, group, qwen, tokens, window=None):
+    """`steps` are (decoding, rows of the first sequence, rows of the second). With a window come
+    gpt-oss's sinks and YaRN's magnitude."""
 
     def run(r, rng):
         heads, page_bytes = 2 * group, 6 * r.ops.kv.tile_bytes(dim)
         frequencies = r.floats(1e4 ** -np.linspace(0, 1, dim // (8 if qwen else 2), endpoint=False))
         norms = [r.floats(rng.uniform(0.5, 2, dim)) if qwen else None for _ in range(2)]
         layer = Attention(heads, 2, dim, 2, dim**-0.5, frequencies, not qwen, qwen, *norms, 1e-6)
+        if window:
+            sinks = r.floats(3 * rng.normal(size=heads))
+            layer = replace(layer, window=window, sinks=sinks, magnitude=1.3)
         poison = np.full(page_bytes, 0xFF, np.uint8)
         pages = [r.place(poison) for _ in range(2 * pages_for(tokens))]
         sequences = Sequence(pages=pages[::-2]), Sequence(pages=pages[::2])
@@ -122,6 +130,21 @@ def test_attention_across_splits(tuned_backend, monkeypatch):
     steps = [(False, 505, 0)] * passes + [(True, 8, 0), (False, 30, 0), (True, 2, 2)]
     run = attention_steps(steps, 64, 2, False, 600 * passes)
     compare(tuned_backend, run, 3e-3, kv="f16", dim=64)
+
+
+@pytest.mark.parametrize("window", [5, 128])
+def test_windows_and_sinks(kernel_backend, window):
+    """The window's start crosses pages, blocks of keys and, on the CPU, a split."""
+    far = 0 if kernel_backend == "emulated" else 444
+    steps = [
+        (True, 2, 0),
+        (False, far + 57 + window, 0),
+        (True, 8, 0),
+        (False, 0, 70),
+        (True, 3, 2),
+    ]
+    run = attention_steps(steps, 64, 8, False, 700, window)
+    compare(kernel_backend, run, 3e-3, kv="f32", dim=64, group=8)
 
 
 def test_deltanet_with_several_sequences_and_snapshots(tuned_backend):

@@ -73,6 +73,18 @@ def test_granite_agrees_with_tokenizers():
         assert tokenizer.encode(text, special=True) == reference.encode(text).ids, text
 
 
+def test_gpt_oss_cuts_words_as_openais_own_pattern_does(monkeypatch):
+    import regex
+    from tiktoken_ext import openai_public
+
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
+    theirs = regex.compile(openai_public.o200k_harmony()["pat_str"])
+    ours = regex.compile(small_vocabulary(pre="gpt-4o").word_pattern)
+    samples = [Path(__file__).read_text(), "HTTPServer's camelCase ǅʰA'LL 1234567 a:/\n//b"]
+    for text in [*samples, " " * 513 + "x", *mixed_texts(2000)]:
+        assert ours.findall(text) == theirs.findall(text), text
+
+
 def test_only_merges_make_tokens():
     tokenizer = Tokenizer(small_vocabulary(unmerged=["yo"]))
     assert pieces(tokenizer, "hello\nyo") == [b"hello", b"\n", b"y", b"o"]
@@ -96,7 +108,7 @@ def test_special_tokens_only_on_request():
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "qwen35"])
+@pytest.mark.parametrize("pre", ["gpt-2", "qwen35", "gpt-4o"])
 def test_a_million_spaces(pre):
     tokenizer = Tokenizer(small_vocabulary(pre=pre))
     assert pieces(tokenizer, " " * 1_100_001 + "x") == [b"    "] * 275_000 + [b" ", b"x"]

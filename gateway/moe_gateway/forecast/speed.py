@@ -45,13 +45,15 @@ def estimate(model: Model, placement: Placement, rates: Mapping[str, float]) -> 
     whole, on_disk = model.experts.nbytes, placement.disk["experts"]
     vram = hit_share(model, placement.vram.get("experts", 0) / whole)
     cached = hit_share(model, 1 - on_disk / whole)
-    if on_disk:
+    if on_disk and not model.dense:
         vram = max(vram / EXCLUSIVE_MISSES, 1 - (1 - vram) * EXCLUSIVE_MISSES)
     hits = {"vram": vram, "ram": cached - vram, "disk": 1 - cached}
     return Speed(hits, _token(model, placement, rates, hits), _prompt(model, placement, rates))
 
 
 def hit_share(model: Model, cached: float) -> float:
+    if model.dense:
+        return cached
     curve = HIT_CURVES.get(model.file.architecture, HIT_CURVES["qwen35moe"])
     return float(np.interp(100 * cached, *curve)) / 100
 
@@ -68,6 +70,8 @@ def _token(
         return {"cpu": (dense + routed) / (CPU_SHARE * rates["ram"]), "disk": disk}
     expert = routed / layers / used
     upload, compute = expert / rates["bus"], expert / (CPU_SHARE * rates["ram"])
+    if model.dense:  # whose misses are never uploaded
+        upload = compute
     misses = sum(
         math.comb(used, n)
         * hits["ram"] ** n
