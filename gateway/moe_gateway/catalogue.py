@@ -23,6 +23,16 @@ KNOWN = {
     "qwen3.6": Known(
         "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "UD-Q4_K_M", "Qwen3.6-35B-A3B-UD-Q4_K_M.gguf"
     ),
+    **{
+        name: Known(f"{owner}/{model}-GGUF", quant, f"{model}-{quant}.gguf")
+        for name, owner, model, quant in (
+            ("qwen3.5-9b", "unsloth", "Qwen3.5-9B", "Q4_K_M"),
+            ("qwen3-30b", "unsloth", "Qwen3-30B-A3B-Instruct-2507", "Q4_K_M"),
+            ("qwen3-coder", "unsloth", "Qwen3-Coder-30B-A3B-Instruct", "Q4_K_M"),
+            ("gpt-oss-20b", "ggml-org", "gpt-oss-20b", "MXFP4"),
+            ("gpt-oss-120b", "ggml-org", "gpt-oss-120b", "MXFP4"),
+        )
+    },
 }
 FILES = {STARTER_NAME: STARTER_FILE} | {name: known.file for name, known in KNOWN.items()}
 _HOST = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
