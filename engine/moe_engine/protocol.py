@@ -91,6 +91,7 @@ class Reasoning(Record, frozen=True, kw_only=True):
 
     open: bool  # the prompt ends inside it
     start_token: int | None = None  # opens it, as the reply's first token
+    start_text: str = ""  # or the reply's first text does, which a grammar must allow
     end_text: str
     budget: int | None = None  # tokens
     closing: list[int] = []  # forced once the budget is spent; they spell `end_text`

@@ -76,6 +76,8 @@ class Vocabulary:
         merged = _merged(tokens, _list(file, "merges", str))
         bos, eos, eot, eom = (_id(file, role, len(tokens)) for role in ("bos", "eos", "eot", "eom"))
         ends = {eos, eot, eom} | ({special.get(text) for text in _END_SPELLINGS} & control)
+        if "<|return|>" in special:  # in Harmony it ends one message, whatever the file says
+            ends.discard(special.get("<|end|>"))
         return cls(
             data,
             array("I", offsets.astype(np.uint32).tobytes()),

@@ -48,6 +48,7 @@ class Thinking:
 
     enabled: bool | None = None
     budget: int | None = None
+    effort: str | None = None  # as the client named it
 
 
 @dataclass(frozen=True)

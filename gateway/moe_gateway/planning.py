@@ -10,10 +10,11 @@ from moe_engine.errors import UserError
 from moe_engine.protocol import Generate
 from moe_gateway.config.settings import Settings
 from moe_gateway.conversation import Conversation
+from moe_gateway.prompts import harmony
 from moe_gateway.prompts.history import refuse_new_media
 from moe_gateway.prompts.renderer import Prompt
 from moe_gateway.prompts.snapshots import chat_snapshots, raw_snapshots
-from moe_gateway.replies import Demands, ReplyParser, Tool, guide
+from moe_gateway.replies import Demands, ReplyParser, Tool, guide, new_parser
 from moe_gateway.served_model import ServedModel
 from moe_gateway.sessions.outline import Outline
 from moe_gateway.sessions.turns import Recall, Turn, restore_turns
@@ -92,12 +93,13 @@ class Planner:
             parallel_calls=conversation.parallel_calls,
             response_schema=conversation.response_schema,
             reasoning_budget=budget,
+            continued=bool(conversation.prefill),
         )
         guidance = guide(renderer.reply_format, self.model.tokenizer, demands, prompt.in_reasoning)
         if guidance.notes:
             log.info("a schema is beyond the grammar, so that part of the reply is only parsed")
         callable_tools = [] if conversation.tool_choice == "none" else tools
-        parser = ReplyParser(renderer.reply_format, callable_tools, prompt.in_reasoning)
+        parser = new_parser(renderer.reply_format, callable_tools, prompt.in_reasoning)
         if conversation.prefill:
             parser.feed(".")  # the reply has begun, so its leading space is not trimmed
         request = msgspec.structs.replace(
@@ -146,8 +148,11 @@ class Planner:
             variables["enable_thinking"] = defaults.mode == "on"
         if asked.enabled is not None:
             variables["enable_thinking"] = asked.enabled
-        variables |= conversation.template_kwargs
         budget = defaults.budget if asked.budget is None else asked.budget
+        if channels := self.model.renderer.reply_format.channels:
+            off = budget == 0 or variables.get("enable_thinking") is False
+            variables |= harmony.effort_variables("none" if off else asked.effort)
+        variables |= conversation.template_kwargs
         if budget == 0 or conversation.prefill:
             variables["enable_thinking"] = False
         outline, preserve = Outline.of(conversation, variables), variables["preserve_thinking"]
@@ -157,7 +162,7 @@ class Planner:
         prompt = self.model.renderer.render(conversation, variables)
         limit = budget if 0 < budget < self.context else None
         if variables.get("enable_thinking") is False:
-            limit = 0 if prompt.in_reasoning else None  # the template may have no switch
+            limit = 0 if prompt.in_reasoning or channels else None  # where there is no switch
         return _Rendered(prompt, limit, outline, restored)
 
     def _refuse_enormous(self, text: str) -> None:

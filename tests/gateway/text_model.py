@@ -11,14 +11,14 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL = {spelling: 257 + at for at, spelling in enumerate(CONTROL + MARKERS)}
 
 
-def write_text_model(path, template=STRICT_TEMPLATE, add_bos=False, **sampling):
+def write_text_model(path, template=STRICT_TEMPLATE, add_bos=False, control=(), **sampling):
     """Tokens 0 to 255 are the bytes, 256 is "zq", and the special tokens follow."""
     characters = bytes_to_unicode()
     writer = gguf.GGUFWriter(path, "qwen35moe")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
-    writer.add_token_list([*(characters[byte] for byte in range(256)), "zq", *SPECIAL])
-    writer.add_token_types([1] * 257 + [3] * len(CONTROL) + [4] * len(MARKERS))
+    writer.add_token_list([*(characters[byte] for byte in range(256)), "zq", *SPECIAL, *control])
+    writer.add_token_types([1] * 257 + [3] * len(CONTROL) + [4] * len(MARKERS) + [3] * len(control))
     writer.add_token_merges(["z q"])
     writer.add_eos_token_id(SPECIAL["<|im_end|>"])
     writer.add_bos_token_id(SPECIAL["<|endoftext|>"])

@@ -40,11 +40,11 @@ class Bench:
                 return self.tokenizer.decode(written), end
         return self.tokenizer.decode(written), None
 
-    def wander(self, rng, **fields):
+    def wander(self, rng, tags=("</think>", "<|im_end|>", "<tool_call>"), **fields):
         """Samples at random, with a taste for whatever closes a value. Leaves out the end token."""
         steering, written = self.start(**fields), []
         ends = self.tokenizer.vocabulary.end_tokens
-        closers = ['"', "}", "]", "\n</parameter>\n", "</think>", "<|im_end|>", "<tool_call>"]
+        closers = ['"', "}", "]", "\n</parameter>\n", *tags]
         wanted = []
         while True:
             allowed = self.allowed(steering)

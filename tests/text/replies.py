@@ -12,12 +12,14 @@ from moe_gateway.replies import (
     CallStart,
     Content,
     Reasoning,
-    ReplyParser,
+    new_parser,
 )
+
+TAGGED = [name for name, format in FORMATS.items() if not format.channels]
 
 
 def parse(format, tools, pieces, thinking=False, cut_off=False):
-    parser = ReplyParser(FORMATS[format], tools, thinking)
+    parser = new_parser(FORMATS[format], tools, thinking)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut_off)
     texts = {Reasoning: [], Content: []}
     started, calls = [], []

@@ -51,7 +51,7 @@ def test_moe_ctl_parse_names_bad_lines_and_goes_on():
     assert result.returncode == 1
     assert result.stderr.decode().splitlines() == [
         "moe-ctl: line 1: this is not a JSON object; give each case on one line",
-        'moe-ctl: line 2: "format" must be one of qwen-xml, hermes-json, granite',
+        'moe-ctl: line 2: "format" must be one of qwen-xml, hermes-json, granite, harmony',
         'moe-ctl: line 3: "output" must be a string',
         "moe-ctl: line 4: tools[0] must be a function with a name",
     ]

@@ -7,7 +7,7 @@ import pytest
 from moe_engine.errors import UserError
 from moe_gateway.replies import FORMATS, Demands, Tool, guide
 from tests.text.generation import Bench
-from tests.text.replies import parse
+from tests.text.replies import TAGGED, parse
 from tests.text.vocabularies import small_vocabulary
 
 BENCHES = dict.fromkeys(["qwen-xml", "hermes-json"], Bench(small_vocabulary()))
@@ -46,7 +46,7 @@ TOOLS = [
         **{"$defs": {"Tree": TREE, "Tag": {"type": "string", "enum": ["7", "x"]}}},
     ),
 ]
-formats = pytest.mark.parametrize("format", FORMATS)
+formats = pytest.mark.parametrize("format", TAGGED)
 
 
 def guided(format, thinking=False, notes=0, **demands):

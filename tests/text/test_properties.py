@@ -7,17 +7,17 @@ import pytest
 from moe_gateway.replies import (
     FORMATS,
     CallArguments,
-    ReplyParser,
     Tool,
     detect_format,
+    new_parser,
     starts_in_reasoning,
 )
-from tests.text.replies import exactly, parse
+from tests.text.replies import TAGGED, exactly, parse
 
 WORDS = [*" \n\t\r\"'\\<>{}[],`é🚀\0", "null", "True", "3.10", "&amp;", "\\n", "word " * 9]
 TAGS = ["<tool_call>", "</tool_call>", "<|tool_call|>", "</parameter>", "</function>", "</think>"]
 KINDS = ["string", "integer", "number", "boolean", "null", "array", "object"]
-formats = pytest.mark.parametrize("format", FORMATS)
+formats = pytest.mark.parametrize("format", TAGGED)
 
 
 def random_text(rng):
@@ -93,7 +93,7 @@ def test_long_arguments_stream_with_little_held_back(format, kind):
     text = FORMATS[format].render_calls(
         [("f", {"v": lines if kind == "array" else "".join(lines)})]
     )
-    parser = ReplyParser(FORMATS[format], [Tool("f", {"properties": {"v": {"type": kind}}})], False)
+    parser = new_parser(FORMATS[format], [Tool("f", {"properties": {"v": {"type": kind}}})], False)
     sent = 0
     for at in range(0, len(text), 7):
         events = parser.feed(text[at : at + 7])

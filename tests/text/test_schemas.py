@@ -4,13 +4,13 @@ import socket
 import pytest
 
 from moe_engine.errors import UserError
-from moe_gateway.replies import FORMATS, ReplyParser, Tool, check_schema
+from moe_gateway.replies import FORMATS, Tool, check_schema, new_parser
 
 
 def problem(schema, value, name="f"):
     root = {"type": "object", "properties": {"a": schema}}
     check_schema(root, "parameters")
-    parser = ReplyParser(FORMATS["qwen-xml"], [Tool("f", root)], thinking=False)
+    parser = new_parser(FORMATS["qwen-xml"], [Tool("f", root)], thinking=False)
     return parser.feed(FORMATS["qwen-xml"].render_calls([(name, {"a": value})]))[-1].problem
 
 

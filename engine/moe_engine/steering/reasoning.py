@@ -17,6 +17,7 @@ class ReasoningTracker:
         self._in_call = False
         self._count = 0
         self._tail = "\n"
+        self._awaited = settings.start_text  # what is left of it
 
     @property
     def opener(self) -> int | None:
@@ -30,6 +31,11 @@ class ReasoningTracker:
 
     def accept(self, token: int, text: str) -> bool:
         """Whether the token belongs to the reasoning or its tags."""
+        if not self.inside and self._awaited:
+            awaited = self._awaited
+            self._awaited = awaited[len(text) :] if awaited.startswith(text) else ""
+            self.inside = text == awaited
+            return False
         if not self.inside:
             self.inside = token == self.opener
             self._may_open &= text.isspace()

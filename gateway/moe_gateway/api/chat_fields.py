@@ -140,4 +140,4 @@ def only_allowed(tools: list[ToolSpec], names: list[str]) -> list[ToolSpec]:
 def thinking_for(effort: str | None) -> Thinking:
     if not effort:
         return Thinking()
-    return Thinking(enabled=effort not in ("none", "off"), budget=_EFFORT_BUDGETS.get(effort))
+    return Thinking(effort not in ("none", "off"), _EFFORT_BUDGETS.get(effort), effort)

@@ -51,7 +51,7 @@ def complete(planner: Planner, request: NativeRequest) -> Reply:
     plan = planner.completion(single_prompt(request.prompt), controls)
     if request.json_schema is not None:
         check_schema(request.json_schema, "json_schema")
-        demands = Demands(response_schema=request.json_schema)
+        demands = Demands(response_schema=request.json_schema, continued=True)
         grammar = guide(model.renderer.reply_format, model.tokenizer, demands, False).grammar
         plan = replace(plan, request=msgspec.structs.replace(plan.request, grammar=grammar))
     return Reply(plan, NativeWriter(model, request, len(plan.request.prompt)), request.stream)

@@ -13,8 +13,8 @@ from moe_engine.errors import UserError
 def parse() -> None:
     """Parse model outputs, one JSON line each from standard input, and print the replies.
 
-    Each line has "format" (qwen-xml, hermes-json or granite) and "output", and may have "tools",
-    "thinking" and "ended" (eos or length).
+    Each line has "format" (qwen-xml, hermes-json, granite or harmony) and "output", and may have
+    "tools", "thinking" and "ended" (eos or length).
     """
     bad = 0
     for number, line in enumerate(_read_input().split("\n"), 1):
@@ -75,7 +75,7 @@ def _reply(case: dict[str, Any]) -> dict[str, object]:
         schema = tool.get("parameters") or tool.get("input_schema") or {}
         schema = usable_schema(schema, f"tools[{number}].function.parameters")
         tools.append(replies.Tool(tool["name"], schema))
-    parser = replies.ReplyParser(replies.FORMATS[case["format"]], tools, case["thinking"])
+    parser = replies.new_parser(replies.FORMATS[case["format"]], tools, case["thinking"])
     events = parser.feed(case["output"]) + parser.finish(cut_off=case["ended"] == "length")
     return {
         "reasoning": "".join(e.text for e in events if isinstance(e, replies.Reasoning)) or None,

@@ -7,12 +7,13 @@ from typing import Any
 
 from moe_engine.tokenizer import Tokenizer
 from moe_gateway.conversation import Conversation, Message
-from moe_gateway.prompts import sampled_turns
+from moe_gateway.prompts import harmony, sampled_turns
 from moe_gateway.prompts.abilities import Json, probe
 from moe_gateway.prompts.history import fit_history, join_user_turns
 from moe_gateway.prompts.marks import MARK, Marks
 from moe_gateway.prompts.template import Template, TemplateRefusal
 from moe_gateway.replies import detect_format, starts_in_reasoning
+from moe_gateway.replies.formats import CHANNEL, END, MESSAGE
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Renderer:
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> Prompt:
         listed = [tool for tool in conversation.tools if not tool.deferred]
-        tools = [tool.definition() for tool in listed]
         messages = fit_history(conversation.messages, listed, self._abilities)
+        if channels := self.reply_format.channels:
+            messages, listed = harmony.fit_turns(messages), list(map(harmony.fit_tool, listed))
+        tools = [tool.definition() for tool in listed]
         try:
             text = self._render_turns(messages, tools, variables)
         except TemplateRefusal:
@@ -45,8 +48,8 @@ class Renderer:
         in_reasoning = starts_in_reasoning(text[-64:].replace(MARK, ""))
         if not conversation.prefill:
             return Prompt(text, in_reasoning)
-        closer = self._marks.mark("\n</think>\n\n") if in_reasoning else ""
-        return Prompt(text + closer + conversation.prefill, in_reasoning=False)
+        opening = f"{CHANNEL}final{MESSAGE}" if channels else "\n</think>\n\n" * in_reasoning
+        return Prompt(text + self._marks.mark(opening) + conversation.prefill, in_reasoning=False)
 
     def encode(self, text: str) -> list[int]:
         tokens = sampled_turns.encode(text, self._marks.encode)
@@ -65,22 +68,23 @@ class Renderer:
         self, messages: list[Message], tools: list[Json], variables: Mapping[str, Any]
     ) -> str:
         if self._user_opening and any(message.sampled for message in messages):
-            flagged = [
-                replace(message, text=sampled_turns.flag(at) + message.text)
-                if message.sampled
-                else message
-                for at, message in enumerate(messages)
-            ]
+            flagged = [self._flagged(m, at) if m.sampled else m for at, m in enumerate(messages)]
             special = self._vocabulary.special
+            ends = [text for text, token in special.items() if token in self._vocabulary.end_tokens]
             spliced = sampled_turns.splice(
                 self._render(self._as_json(flagged), tools, variables),
                 [message.sampled for message in messages],
                 next(text for text, token in special.items() if token == self._user_opening[0]),
-                [text for text, token in special.items() if token in self._vocabulary.end_tokens],
+                ends + [END] * self.reply_format.channels,
             )
             if spliced is not None:
                 return spliced
         return self._render(self._as_json(messages), tools, variables)
+
+    def _flagged(self, message: Message, index: int) -> Message:
+        if self.reply_format.channels:
+            return harmony.flagged(message, index)
+        return replace(message, text=sampled_turns.flag(index) + message.text)
 
     def _render(self, messages: list[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
         ours = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}

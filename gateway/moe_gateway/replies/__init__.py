@@ -1,5 +1,7 @@
 """A model's reply: parsing it, and the grammars that make it valid."""
 
+from collections.abc import Sequence
+
 from moe_gateway.replies.events import (
     CallArguments,
     CallEnd,
@@ -10,8 +12,10 @@ from moe_gateway.replies.events import (
 )
 from moe_gateway.replies.formats import FORMATS, ReplyFormat, detect_format, starts_in_reasoning
 from moe_gateway.replies.guidance import Demands, Guidance, guide
+from moe_gateway.replies.harmony import HarmonyParser
 from moe_gateway.replies.parser import ReplyParser
 from moe_gateway.replies.schemas import Tool, check_schema
+from moe_gateway.replies.tagged import TaggedParser
 
 __all__ = [
     "FORMATS",
@@ -29,5 +33,12 @@ __all__ = [
     "check_schema",
     "detect_format",
     "guide",
+    "new_parser",
     "starts_in_reasoning",
 ]
+
+
+def new_parser(format: ReplyFormat, tools: Sequence[Tool], thinking: bool) -> ReplyParser:
+    if format.channels:
+        return HarmonyParser(tools, thinking)
+    return TaggedParser(format, tools, thinking)

@@ -10,15 +10,29 @@ from typing import Literal
 THINK_START, THINK_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 GRANITE_START = "<|tool_call|>"
+# Harmony's.
+START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
+MESSAGE, END, FUNCTIONS = "<|message|>", "<|end|>", "functions."
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     name: str
-    body: Literal["xml", "object", "list"]  # a list holds all the calls, and has no closing tag
+    # A list holds all the calls, and has no closing tag. Bare arguments have the name in a header.
+    body: Literal["xml", "object", "list", "arguments"]
     markers: tuple[str, ...]  # the template's own, then what models write in its place
 
+    @property
+    def channels(self) -> bool:
+        """Whether a reply is a series of Harmony messages, not one text with tags."""
+        return self.body == "arguments"
+
     def render_calls(self, calls: Sequence[tuple[str, Mapping[str, object]]]) -> str:
+        if self.channels:
+            return f"{END}{START}assistant".join(
+                f"{CHANNEL}commentary to={FUNCTIONS}{name} {CONSTRAIN}json{MESSAGE}{_json(values)}"
+                for name, values in calls
+            )
         objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
         if self.body == "list":
             return self.markers[0] + _json(objects) if calls else ""
@@ -32,12 +46,15 @@ FORMATS = {
         ReplyFormat("qwen-xml", "xml", (CALL_START,)),
         ReplyFormat("hermes-json", "object", (CALL_START,)),
         ReplyFormat("granite", "list", (GRANITE_START, CALL_START)),
+        ReplyFormat("harmony", "arguments", ()),
     )
 }
 
 
 def detect_format(template_source: str) -> ReplyFormat:
     """Hermes JSON, the most widely taught, also stands for templates that show no calls."""
+    if CHANNEL in template_source and MESSAGE in template_source:
+        return FORMATS["harmony"]
     if "<function=" in template_source and "<parameter=" in template_source:
         return FORMATS["qwen-xml"]
     return FORMATS["granite" if GRANITE_START in template_source else "hermes-json"]

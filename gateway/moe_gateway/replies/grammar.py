@@ -28,9 +28,7 @@ class ReplyGrammar:
         return "\n".join([f"start: {' | '.join(self._replies)}", *self._rules]) + "\n"
 
     def allow_json(self, schema: Schema) -> None:
-        rule, why = json_rule(schema, schema, _OBJECT if schema.get("type") == "object" else {})
-        self._note("the response format", [why])
-        self._replies.append(f"GAP? {rule}")
+        self._replies.append(self._json_answer(schema))
 
     def allow_calls(self, tools: Sequence[tuple[Tool, bool]], several: bool) -> None:
         """Each tool comes with whether its schema is to be enforced."""
@@ -67,15 +65,22 @@ class ReplyGrammar:
         if self._format.body == "xml":
             function = FunctionGrammar(name, tool, enforce)
             self._rules += function.rules
-            gaps = function.gaps
+            self._note(f"the tool {tool.name!r}", function.gaps)
         else:
-            schema = _arguments(tool.parameters) if enforce else _OBJECT
-            rule, why = json_rule(schema, tool.parameters, _OBJECT)
             head = quoted(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
-            self._rules.append(f'{name}: {head} {rule} "}}"')
-            gaps = [why]
-        self._note(f"the tool {tool.name!r}", gaps)
+            self._rules.append(f'{name}: {head} {self._json_arguments(tool, enforce)} "}}"')
         return name
+
+    def _json_answer(self, schema: Schema) -> str:
+        rule, why = json_rule(schema, schema, _OBJECT if schema.get("type") == "object" else {})
+        self._note("the response format", [why])
+        return f"GAP? {rule}"
+
+    def _json_arguments(self, tool: Tool, enforce: bool) -> str:
+        schema = _arguments(tool.parameters) if enforce else _OBJECT
+        rule, why = json_rule(schema, tool.parameters, _OBJECT)
+        self._note(f"the tool {tool.name!r}", [why])
+        return rule
 
     def _tag(self, text: str) -> str:
         return f"<[{self._special[text]}]>" if text in self._special else quoted(text)

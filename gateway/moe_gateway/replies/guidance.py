@@ -9,8 +9,18 @@ from typing import Literal
 from moe_engine import protocol
 from moe_engine.errors import UserError
 from moe_engine.tokenizer import Tokenizer
-from moe_gateway.replies.formats import CALL_END, CALL_START, THINK_END, THINK_START, ReplyFormat
+from moe_gateway.replies.formats import (
+    CALL_END,
+    CALL_START,
+    CHANNEL,
+    END,
+    MESSAGE,
+    THINK_END,
+    THINK_START,
+    ReplyFormat,
+)
 from moe_gateway.replies.grammar import ReplyGrammar
+from moe_gateway.replies.harmony_grammar import HarmonyGrammar
 from moe_gateway.replies.schemas import Schema, Tool
 
 
@@ -22,6 +32,7 @@ class Demands:
     parallel_calls: bool = True
     response_schema: Schema | None = None
     reasoning_budget: int | None = None  # tokens
+    continued: bool = False  # the prompt ends inside the answer
 
 
 @dataclass(frozen=True)
@@ -36,9 +47,18 @@ def guide(format: ReplyFormat, tokenizer: Tokenizer, demands: Demands, thinking:
     special = tokenizer.vocabulary.special
     tools = _callable(demands)
     lark, notes = _grammar(format, special, demands, tools)
-    reasons = thinking or THINK_START in special
+    reasons = not demands.continued if format.channels else thinking or THINK_START in special
     if not reasons or (lark is None and demands.reasoning_budget is None):
         return Guidance(lark, None, notes)
+    if format.channels:
+        analysis = protocol.Reasoning(
+            open=False,
+            start_text=f"{CHANNEL}analysis{MESSAGE}",
+            end_text=END,
+            budget=demands.reasoning_budget,
+            closing=tokenizer.encode(END, special=True),
+        )
+        return Guidance(lark, analysis, notes)
     reasoning = protocol.Reasoning(
         open=thinking,
         start_token=special.get(THINK_START),
@@ -67,14 +87,19 @@ def _grammar(
 ) -> tuple[str | None, list[str]]:
     must_call = demands.tool_name is not None or demands.tool_choice == "required"
     several = demands.parallel_calls and demands.tool_name is None
-    limits_calls = bool(tools) and (not several or any(tool.strict for tool in tools))
+    too_many = not several and not format.channels  # Harmony's first call ends the reply
+    limits_calls = bool(tools) and (too_many or any(tool.strict for tool in tools))
     if not must_call and not limits_calls and demands.response_schema is None:
         return None, []
     from llguidance import LLMatcher
 
     notes: list[str] = []
     for enforce in (True, False):  # parts that compile may still be too much together
-        grammar = ReplyGrammar(format, special)
+        grammar = (
+            HarmonyGrammar(format, special, demands.continued)
+            if format.channels
+            else ReplyGrammar(format, special)
+        )
         try:
             if tools:
                 enforced = [(tool, enforce and (must_call or tool.strict)) for tool in tools]

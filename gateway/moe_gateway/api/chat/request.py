@@ -150,6 +150,7 @@ class ChatRequest(SamplingFields, kw_only=True):
         return Thinking(
             enabled=next((switch for switch in switches if switch is not None), None),
             budget=next((budget for budget in budgets if budget is not None), None),
+            effort=effort.effort,
         )
 
 

@@ -158,4 +158,4 @@ class MessagesRequest(SamplingFields, kw_only=True):
         budget = self.thinking.budget_tokens
         if budget is None:
             budget = thinking_for(self.output_config.effort).budget
-        return Thinking(enabled=self.thinking.type != "disabled", budget=budget)
+        return Thinking(self.thinking.type != "disabled", budget, self.output_config.effort)
