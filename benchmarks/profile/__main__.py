@@ -40,6 +40,7 @@ def parse_options() -> argparse.Namespace:
     add("--only", choices=("ours", "peer"))
     add("--repeats", type=int, default=3)
     add("--peer-repeats", type=int, help="default: as --repeats")
+    add("--peer-cases", nargs="+", help="cache_mib:cpu_share:threads:ubatch; default: for Qwen3.6")
     add("--prompt", type=int, help="tokens; default: the profile's")
     add("--decode", type=int, default=384, help="timed tokens, after a third as many untimed")
     add("--set", type=assignment, action="append", default=[], metavar="KEY=VALUE")

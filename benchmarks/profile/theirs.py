@@ -23,7 +23,8 @@ def measure_peer(session: Session, names: Sequence[str]) -> None:
     for setup, group in groups.items():
         cases: dict[str, Record] = {}
         for name in group:
-            own = {case: cases.setdefault(case, {}) for case in PROFILES[name].peer_cases}
+            wanted = session.options.peer_cases or PROFILES[name].peer_cases
+            own = {case: cases.setdefault(case, {}) for case in wanted}
             session.record(name, "peer")["cases"] = own
         while pending := [case for case, record in cases.items() if not record]:
             with session.step(f"{', '.join(group)}: peer", session.record(group[0], "peer")):

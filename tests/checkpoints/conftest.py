@@ -9,6 +9,6 @@ def hybrid(tmp_path_factory):
     return write_hybrid(tmp_path_factory.mktemp("hybrid") / "hybrid.gguf")
 
 
-@pytest.fixture(params=["hybrid", "granite"])
+@pytest.fixture(params=["hybrid", "granite", "gpt_oss"])
 def model(request, hybrid, tiny_model):
-    return hybrid if request.param == "hybrid" else tiny_model("granite")
+    return hybrid if request.param == "hybrid" else tiny_model(request.param)

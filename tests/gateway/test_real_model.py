@@ -32,8 +32,9 @@ def granite(tmp_path_factory):
         yield openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
 
 
-def test_a_tiny_model_end_to_end(tiny_model, tmp_path):
-    with real_gateway(tmp_path, tiny_model()) as gateway:
+@pytest.mark.parametrize("variant", ["default", "qwen3", "dense", "gpt_oss"])
+def test_a_tiny_model_end_to_end(tiny_model, tmp_path, variant):
+    with real_gateway(tmp_path, tiny_model(variant)) as gateway:
         gateway.wait_until_ready()
         greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 6}
         first = gateway.ask("/v1/completions", prompt=list(range(40)), **greedy)
