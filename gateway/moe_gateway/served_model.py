@@ -58,7 +58,8 @@ def find_model(name: str) -> Path:
     """A file of the model, given a path, or its name in the models folder."""
     if "/" not in name and not os.path.exists(name):
         known = FILES.get(name.lower())
-        for candidate in (name, known or name):
+        # Some files have been published in both letter cases.
+        for candidate in (name, known, known.lower()) if known else (name,):
             stem = (exact := glob.escape(candidate)).removesuffix(".gguf")
             for pattern in (exact, f"{stem}.gguf", stem, f"{stem}-?????-of-?????.gguf"):
                 if found := sorted(glob.glob(pattern, root_dir=folders.models_dir())):

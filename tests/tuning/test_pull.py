@@ -43,6 +43,20 @@ def test_a_short_name_is_pulled_once_and_then_found(hub, ctl):
     assert (hub.tokens["unsloth"], hub.tokens["storage"]) == ("Bearer hf_test", None)
 
 
+@pytest.mark.parametrize(
+    ("name", "repository", "files"),
+    [
+        ("qwen3.5-9b", "unsloth/Qwen3.5-9B", ["Qwen3.5-9B-Q4_K_M", "mmproj-F16"]),
+        ("gpt-oss-20b", "ggml-org/gpt-oss-20b", ["gpt-oss-20b-MXFP4", "eagle3-gpt-oss-20b-Q8_0"]),
+        ("gpt-oss-120b", "ggml-org/gpt-oss-120b", ["gpt-oss-120b-mxfp4"]),
+    ],
+)
+def test_the_other_short_names(hub, ctl, name, repository, files):
+    hub.repositories[f"{repository}-GGUF"] = {f"{file}.gguf": DATA for file in files}
+    assert json.loads(ctl("pull", name, "--json"))["path"] == str(find_model(name))
+    assert kept() == [f"{files[0]}.gguf"]
+
+
 def test_the_starter_goes_by_its_short_name(ctl):
     (model := folders.models_dir() / f"{STARTER.name}-Q8_0.gguf").parent.mkdir(parents=True)
     model.write_bytes(DATA)

@@ -27,6 +27,7 @@ class SelfAttention:
     ) -> None:
         w, hidden, dim, name = model.weights, model.hidden, model.head_dim, f"blk.{index}.attn"
         queries, keys = model.heads * dim, model.kv_heads * dim
+        model.require(f"{name}_qkv.weight" not in model.file.tensors, "fused attention matrices")
         self._norm = w.floats(f"{name}_norm.weight", hidden)
         self._q = w.matrix(f"{name}_q.weight", (1 + gated) * queries, hidden)
         self._k = w.matrix(f"{name}_k.weight", keys, hidden)

@@ -8,14 +8,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moe_gateway.catalogue import STARTER_NAME, parse_name
+from moe_gateway.catalogue import FILES, STARTER_NAME, parse_name
 from moe_gateway.config import folders
 from moe_gateway.ctl.settings import AsJson
 from moe_gateway.terminal import printable
 
 
 def pull(
-    name: Annotated[str, Argument(help="qwen3.6, starter, or OWNER/REPOSITORY[:QUANT].")],
+    name: Annotated[str, Argument(help=f"{', '.join(FILES)}, or OWNER/REPOSITORY[:QUANT].")],
     to: Annotated[Path | None, Option(help="A folder other than the models folder.")] = None,
     as_json: AsJson = False,
 ) -> None:
