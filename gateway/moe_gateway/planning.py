@@ -142,7 +142,7 @@ class Planner:
     def _render(self, conversation: Conversation) -> _Rendered:
         """The request's wishes come before the settings."""
         defaults, asked = self.settings.reasoning, conversation.thinking
-        variables = {"preserve_thinking": defaults.preserve}
+        variables: dict[str, Any] = {"preserve_thinking": defaults.preserve}
         variables |= self.settings.model.chat_template_kwargs
         if defaults.mode != "auto":
             variables["enable_thinking"] = defaults.mode == "on"

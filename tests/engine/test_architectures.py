@@ -11,7 +11,7 @@ from moe_engine.batch import Feed
 from moe_engine.memory.base import MIB
 from moe_engine.sampling import Draw
 from tests.agreement.closeness import EXACT, assert_exact, position_errors
-from tests.engine.driver import feed, logits, running
+from tests.engine.driver import feed, logits, relative_error, running
 from tests.engine.test_exactness import TOKENS, greedy
 
 variants = pytest.mark.parametrize("variant", ["gpt_oss", "dense"])
@@ -74,6 +74,17 @@ def test_a_dense_model_keeps_its_layers_where_they_are(tiny_model, gpu_backend):
         after = runner.expert_stats()
     assert 0 < before.in_vram < before.total
     assert (after.vram_hits, after.uploads, after.disk_hits) == (3 * before.in_vram, 0, 0)
+
+
+def test_a_dense_model_drafts_alike_on_each_back_end(tiny_model, tuned_backend):
+    results = []
+    for backend in (tuned_backend, "reference"):
+        with running(tiny_model("dense"), backend, draft_tokens=1) as engine:
+            runner, sequence = engine.runner, engine.runner.sequences.create()
+            feed(runner, sequence, TOKENS[:1])
+            assert runner.draft(sequence, 5, 1)
+            results.append(runner.logits(0))
+    assert relative_error(*results) < 0.05
 
 
 def with_rope(folder, variant, **scaling):

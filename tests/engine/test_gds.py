@@ -50,7 +50,7 @@ def test_kvikio_loads_the_same_bytes(tiny_model, gpu_backend, request):
         request.getfixturevalue("double")
     else:
         pytest.importorskip("kvikio")
-    path = tiny_model("granite" if gpu_backend == "emulated" else "all_types")
+    path = tiny_model("gpt_oss" if gpu_backend == "emulated" else "all_types")
     results = {}
     for storage in ("direct", "kvikio"):
         with running(path, gpu_backend, storage=storage) as engine:

@@ -45,7 +45,10 @@ def refusal(path):
         (b"GGUF\x03", "cut short"),
         (b"GGUF\x00\x00\x00\x03" + bytes(16), "little-endian"),
         (header([string_key(b"general.architecture", b"clip")]), "mmproj"),
-        (header([string_key(b"general.architecture", b"lla\nma")]), "granitemoe, qwen35moe"),
+        (
+            header([string_key(b"general.architecture", b"lla\nma")]),
+            "gpt-oss, granitemoe, qwen3moe, qwen35, qwen35moe",
+        ),
         (header(), "general.architecture"),
         (header(tensors=[tensor([256], kind=19)]), "IQ1_S"),
         (header(tensors=[tensor([100], kind=12)]), "impossible shape"),

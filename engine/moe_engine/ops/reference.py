@@ -214,7 +214,8 @@ class ReferenceOps(Ops):
         weights, layer = _floats(routing.weights, *chosen.shape), self.experts.layers[routing.layer]
         for expert in sorted(set(chosen.flatten().tolist())):
             gate, up, down = (self._read(part, expert) for part in layer.matrices)
-            gate_bias, up_bias, down_bias = [self._read(b, expert) for b in layer.biases] or [0] * 3
+            biases = [self._read(bias, expert) for bias in layer.biases]
+            gate_bias, up_bias, down_bias = biases or [torch.zeros(1)] * 3
             rows, choices = torch.where(chosen == expert)
             x = _floats(*u)[rows]
             middle = _activate(x @ gate.T + gate_bias, x @ up.T + up_bias, layer.clamped)
