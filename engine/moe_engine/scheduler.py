@@ -255,6 +255,7 @@ class Scheduler:
 
     def _warm(self) -> None:
         try:
+            self._cache.prepare()
             self._engine.ram.refill()
             self._warming = self._runner.warm()
             if not self._warming:

@@ -17,7 +17,7 @@ from moe_engine.planner import SMALLEST_PASS, DoesNotFit, Plan, make_plan, pass_
 from moe_engine.protocol import EngineSettings, Generate
 from moe_engine.sequences import pages_for
 
-_RECLAIMABLE = ("experts", "kv", "state", "prompts")
+_RECLAIMABLE = ("experts", "kv", "state", "prompts", "spare")
 
 
 class Tuner:

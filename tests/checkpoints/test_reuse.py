@@ -177,3 +177,17 @@ def test_dropping_also_erases_what_a_session_left_under_other_settings(hybrid, t
         r.drop(None)
         assert files_in(tmp_path) == []
         r.audit(tmp_path)
+
+
+def test_ram_for_snapshots_is_taken_while_idle_and_given_up_on_demand(hybrid):
+    with rig(hybrid, two_tiers=True) as r:
+        ram, nbytes = r.engine.ram, r.engine.ram.memory.rounded(r.runner.model.state_bytes)
+        r.run_until(lambda: r.scheduler.seconds_until_work())
+        spares = {block.address for block in r.cache.residents.ram.spares}
+        assert ram.use["spare"] == 2 * nbytes
+        r.ask(words(40, 1), snapshots=[20])
+        (snapshot,) = (c.state for c in r.cache.tree if c.length == 20)
+        assert snapshot.address in spares and ram.use["prompts"] == nbytes
+        r.audit()
+        r.cache.residents.reclaim(r.cache.residents.ram, ram.available_bytes + 1)
+        assert "spare" not in ram.use and len(list(r.cache.tree)) == 2

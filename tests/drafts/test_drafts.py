@@ -16,7 +16,7 @@ from tests.checkpoints.models import HYBRID
 from tests.checkpoints.rig import rig, words
 from tests.drafts.scripted import script_drafts
 from tests.engine.backends import backend, tuned_backend  # noqa: F401
-from tests.engine.driver import running
+from tests.engine.driver import feed, relative_error, running
 from tests.references import llama_drafts
 
 PROMPT = words(50, 0)
@@ -50,8 +50,11 @@ def test_the_head_drafts_what_llama_cpp_does(unquantised, backend):  # noqa: F81
     with running(unquantised, backend, kv_type="f32", draft_tokens=3) as engine:
         runner, prompt = engine.runner, llama_drafts.PROMPT
         sequence, token, steps = runner.sequences.create(), prompt[-1], []
-        for part in (prompt[:30], prompt[30:-1]):
-            runner.read(Feed(sequence, part))
+        if backend == "cuda":  # its passes round to f16, which tips some near ties
+            feed(runner, sequence, prompt[:-1])
+        else:
+            runner.read(Feed(sequence, prompt[:30]))
+            runner.read(Feed(sequence, prompt[30:-1]))
         for _ in range(4 if backend == "reference" else llama_drafts.STEPS):
             (token,) = runner.step([Feed(sequence, [token])], [Draw()])
             runner.sequences.make_room(sequence, 4)
@@ -74,6 +77,17 @@ def test_replies_and_their_checkpoints_are_the_same(model, tuned_backend, sampli
     assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
     assert (drafted_next.cached, drafted_next.logprobs) == (plain_next.cached, plain_next.logprobs)
     assert count / 4 < stats.accepted < stats.drafted
+
+
+def test_a_pass_prepares_the_head_as_steps_do(model, tuned_backend):  # noqa: F811
+    results = []
+    for backend_name, chunks in (("cpu", ()), (tuned_backend, (5, 7))):
+        with running(model, backend_name, draft_tokens=2) as engine:
+            runner, sequence = engine.runner, engine.runner.sequences.create()
+            feed(runner, sequence, PROMPT[:12], chunks)
+            runner.draft(sequence, 5, 1)
+            results.append(runner.logits(0))
+    assert relative_error(*results) < 0.05
 
 
 def test_a_checkpoint_holds_what_the_head_needs(model, tmp_path):

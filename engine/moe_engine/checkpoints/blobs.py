@@ -41,6 +41,7 @@ class Tier:
     def __init__(self, name: str, arena: Arena, pages: Pages) -> None:
         self.name, self.arena, self.pages = name, arena, pages
         self.blobs: set[Blob] = set()
+        self.spares: list[Block] = []  # for the next states
 
     @property
     def idle_bytes(self) -> int:
@@ -49,7 +50,13 @@ class Tier:
     def take(self, blob: Blob) -> Block:
         if blob.is_page:
             return Block(self.pages.take(), blob.nbytes)
+        if self.spares:
+            return self.arena.reassign(self.spares.pop(), "prompts")
         return self.arena.allocate("prompts", blob.nbytes)
+
+    def free_spares(self) -> None:
+        while self.spares:
+            self.arena.free(self.spares.pop())
 
     def adopt(self, blob: Blob, block: Block) -> Blob:
         """The block, from `take` or from a sequence, becomes the blob's place."""

@@ -21,6 +21,7 @@ from moe_engine.protocol import Owner
 from moe_engine.sequences import Sequence, Sequences, pages_for
 
 IDLE_VRAM_SHARE = 16  # once a request starts, other conversations keep 1/16 of the experts' VRAM
+SPARE_STATES = 2  # a turn takes a snapshot, and moves the last turn's state out of VRAM
 
 
 @dataclass(eq=False)
@@ -110,6 +111,16 @@ class PromptCache:
         discard_unused([state] if state else [])
         self._settle()
         self._leases.remove(lease)
+
+    def prepare(self) -> None:
+        """Pins RAM for the next turn's states while nobody waits: 18 ms each for Qwen3.6."""
+        ram, nbytes = self._ram, self._state_bytes
+        if not nbytes or ram is self._device or ram.arena.ceiling is not None:
+            return
+        room = min(self.residents.budget - ram.idle_bytes, ram.arena.available_bytes // 8)
+        with contextlib.suppress(OutOfMemory):
+            while len(ram.spares) < min(SPARE_STATES, room // nbytes):
+                ram.spares.append(ram.arena.allocate("spare", nbytes))
 
     def drop(self, session: str | None) -> None:
         """None drops everything. Pages that other conversations share stay with those."""

@@ -43,6 +43,8 @@ class Residents:
     def fit(self) -> None:
         """Keeps RAM's budget. Snapshots that only an edit or a retry would use get half of it at
         most, since experts have whatever stays unused."""
+        if self.ram.idle_bytes + sum(block.nbytes for block in self.ram.spares) > self.budget:
+            self.ram.free_spares()
         while self.ram.idle_bytes > self.budget or len(self._all()) > MOST_CHECKPOINTS:
             if not self._evict(self._all()):
                 break
@@ -62,6 +64,8 @@ class Residents:
 
     def reclaim(self, tier: Tier, nbytes: int) -> None:
         """Until the tier's arena could give this much, or nothing idle is left in it."""
+        if nbytes > tier.arena.available_bytes:
+            tier.free_spares()
         while (lacking := nbytes - tier.arena.available_bytes) > 0 and (idle := tier.idle_bytes):
             if tier is not self.ram:
                 self.leave_vram(max(idle - lacking, 0))

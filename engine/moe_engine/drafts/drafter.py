@@ -57,8 +57,11 @@ class Drafter:
         if row < len(drafts):
             assert sequence.state
             del sequence.tokens[start + 1 + row :]
-            runner.arena.swap_purposes(sequence.state, self._copies[row])
-            sequence.state, self._copies[row] = self._copies[row], sequence.state
+            right = runner.arena.reassign(self._copies[row], "state")
+            sequence.state, self._copies[row] = (
+                right,
+                runner.arena.reassign(sequence.state, "drafts"),
+            )
         self._drafted += len(drafts)
         self._accepted += row
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from moe_engine import _native
@@ -68,7 +69,7 @@ class LayerExperts:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         return sum(part.slot_bytes for part in self.parts)
 

@@ -81,10 +81,11 @@ class Arena:
         self.memory.free(block)
         self.reserve(self._purposes.pop(block.address), -block.nbytes)
 
-    def swap_purposes(self, a: Block, b: Block) -> None:
-        assert a.nbytes == b.nbytes
-        purposes = self._purposes
-        purposes[a.address], purposes[b.address] = purposes[b.address], purposes[a.address]
+    def reassign(self, block: Block, purpose: str) -> Block:
+        self._use[self._purposes[block.address]] -= block.nbytes
+        self._use[purpose] += block.nbytes
+        self._purposes[block.address] = purpose
+        return block
 
     def resize(self, limit: int) -> None:
         """The lender takes or gives the difference, which must be available."""

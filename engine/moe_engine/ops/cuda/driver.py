@@ -22,9 +22,9 @@ class CudaError(Exception):
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise OutOfMemory("the GPU's driver has no more memory")
     if result[0]:
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemory("the GPU's driver has no more memory")
         raise CudaError(result[0].name)
     return result[1] if len(result) == 2 else result[1:]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -44,7 +45,6 @@ class PromptExperts:
         def prepare() -> None:
             pairs.upload()
             to_halves(launch, inputs, u)
-            self._host.seed(routing.layer, pairs.chosen)
 
         def compute(group: list[int], parts: Parts) -> None:
             first, end = pairs.span(group)
@@ -54,7 +54,8 @@ class PromptExperts:
             gemm(launch, middle, down)
             pairs.add(launch, total, results, scale, first, end)
 
-        self._stream.run(routing.layer, pairs.group([]), staging, prepare, compute)
+        seed = partial(self._host.seed, routing.layer, pairs.chosen)
+        self._stream.run(routing.layer, pairs.group([]), staging, prepare, compute, seed)
 
     def add_with_cpu(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         """For short prompts, which would mostly wait for the bus. They use decoding's arithmetic,
@@ -80,7 +81,10 @@ class PromptExperts:
         arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
         work = self._cpu_thread.submit(lambda: host.compute.compute_some(*arguments))
         try:
-            self._stream.run(routing.layer, pairs.group(on_cpu), staging, pairs.upload, compute)
+            seed = partial(host.seed, routing.layer, pairs.chosen)
+            self._stream.run(
+                routing.layer, pairs.group(on_cpu), staging, pairs.upload, compute, seed
+            )
         finally:
             work.exception()  # waits
             host.store.release(ids)
@@ -88,7 +92,6 @@ class PromptExperts:
             last = results.slice(results.rows - count, count)
             gpu.copy(gpu.stream, last.address, self._cpu_results, 4 * count * u.width)
         pairs.add(launch, total, results, scale, 0, results.rows)
-        host.seed(routing.layer, pairs.chosen)
 
     def _share(self, layer: int, pairs: Pairs) -> list[int]:
         cache, split = self._host.cache, self._link.service.split

@@ -51,9 +51,10 @@ class ExpertStream:
         staging: list[int],
         prepare: Callable[[], None],
         compute: Callable[[list[int], Parts], None],
+        finish: Callable[[], None],
     ) -> None:
-        """Calls `prepare` once the bus is busy, and then `compute` for each group. No kernel may
-        still be using `staging`."""
+        """Calls `prepare` once the bus is busy, `compute` for each group, and `finish` while the
+        last one is still on its way. No kernel may still be using `staging`."""
         gpu, store, layout = self._gpu, self._host.store, self._host.layout
         ids = [[layer * layout.per_layer + expert for expert in group] for group in groups]
         if self._link.vram_reader:  # the others go from the disk to the staging buffers
@@ -84,6 +85,7 @@ class ExpertStream:
                     gpu.await_event(self._copied[1 - turn])
                     store.release(held.pop(0))
                     acquire(index - 1 + GROUPS_HELD)
+            finish()
         finally:
             gpu.synchronize(self._copier)
             for experts in held:
