@@ -1,4 +1,5 @@
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -134,7 +135,7 @@ def test_the_link(readings, verdict, detail):
     assert finding.verdict == verdict and detail in finding.detail
 
 
-def test_storage(tmp_path):
+def test_storage(tmp_path, monkeypatch):
     assert [storage.speed_finding(rate, "m").verdict for rate in (5e8, 3e9)] == ["warn", "ok"]
     for fine in (mount("ext4"), mount("btrfs"), mount("btrfs", "compress=no")):
         assert storage.direct_finding(True, fine).verdict == "ok"
@@ -142,8 +143,10 @@ def test_storage(tmp_path):
         assert storage.direct_finding(True, buffered).verdict == "warn"
     assert "refuses it" in storage.direct_finding(False, mount("fuseblk")).detail
 
-    assert "nvidia_fs" in storage.gds_finding("NVIDIA L4", mount("xfs"), tmp_path).detail
-    (tmp_path / "nvidia_fs").mkdir()
+    assert "nvidia_fs" in storage.gds_finding("NVIDIA L4", mount("xfs"), tmp_path / "no").detail
+    monkeypatch.setitem(sys.modules, "kvikio", None)
+    assert "gds extra" in storage.gds_finding("NVIDIA L4", mount("xfs"), tmp_path).remedy
+    monkeypatch.setitem(sys.modules, "kvikio", mock.Mock())
     assert storage.gds_finding("NVIDIA L4", mount("xfs"), tmp_path).verdict == "ok"
     encrypted = mount("ext4", source="/dev/mapper/root")
     assert storage.gds_finding("NVIDIA L4", encrypted, tmp_path).verdict == "n/a"

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from moe_engine import _native, ceilings
+from moe_engine import _native, ceilings, gds
 from moe_engine.disk import Disk
 from moe_engine.shards import largest_file
 from moe_gateway.doctor.finding import Finding
@@ -17,7 +17,6 @@ SLOW_DISK = 1e9  # SATA ends at 0.55 GB/s, and NVMe begins at about 1.5
 READS = 128
 SAMPLE_MIB = 64
 MOVE = "keep the model on an NVMe SSD with ext4 or XFS"
-MODULES = Path("/sys/module")
 
 
 def check_storage(model: Path | None, folder: Path, card: str | None) -> Iterator[Finding]:
@@ -76,8 +75,8 @@ def direct_finding(direct: bool, mount: Mount) -> Finding:
     return Finding("o_direct", "warn", detail, remedy)
 
 
-def gds_finding(card: str | None, mount: Mount, modules: Path = MODULES) -> Finding:
-    """Never a warning, since the engine reads with O_DIRECT."""
+def gds_finding(card: str | None, mount: Mount, module: Path = gds.KERNEL_MODULE) -> Finding:
+    """Never a warning, since O_DIRECT does the same job."""
     if card is None:
         return Finding("gds", "n/a", "no GPU is usable")
     if "GeForce" in card:
@@ -85,6 +84,10 @@ def gds_finding(card: str | None, mount: Mount, modules: Path = MODULES) -> Find
     if mount.kind not in ("ext4", "xfs") or not mount.source.startswith("/dev/nvme"):
         detail = f"GPUDirect Storage cannot read {mount.kind} on {mount.source}"
         return Finding("gds", "n/a", detail, f"{MOVE}, unencrypted")
-    if not (modules / "nvidia_fs").exists():
+    if not module.exists():
         return Finding("gds", "n/a", "the nvidia_fs module is not loaded", "install nvidia-gds")
-    return Finding("gds", "ok", "GPUDirect Storage is possible here; the engine uses O_DIRECT")
+    try:
+        gds.import_kvikio()
+    except gds.Unavailable as error:
+        return Finding.of_error("gds", "n/a", error)
+    return Finding("gds", "ok", "the card, the disk and the kernel allow GPUDirect Storage")
