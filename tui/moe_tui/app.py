@@ -123,9 +123,13 @@ class Top(App[None]):
         while True:
             try:
                 status = await ask(self._control, "GET", "/status")
-                self.show(status, (await ask(self._control, "GET", "/sessions"))["sessions"])
+                sessions = (await ask(self._control, "GET", "/sessions"))["sessions"]
+                draw = partial(self.show, status, sessions)
             except UserError as error:
-                self._show_away(str(error))
+                draw = partial(self._show_away, str(error))
+            if not self.is_running:  # the widgets have gone while it waited
+                return
+            draw()
             await asyncio.sleep(REFRESH_SECONDS - time.monotonic() % REFRESH_SECONDS)
 
     def show(self, status: Json, sessions: list[Json]) -> None:
