@@ -18,7 +18,7 @@ TRACE_STEPS = 3072  # prompts this far apart differ as tokens but route alike
 REPEAT_SHIFT = 768
 LONG_PROMPTS = (32_768 - 2048, 65_536 - 4096)
 SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "seed": 1}
-IDLE_SECONDS = 5
+IDLE_SECONDS, IDLE_TRIES = 5, 6
 THROTTLES: dict[str, dict[str, object]] = {
     "none": {},
     "bus-3": {"engine.bus_limit": "3GB"},
@@ -82,10 +82,19 @@ class Measurements:
             yield {str(tokens): self._run(daemon, workload, first)}
 
     def idle(self, daemon: Daemon) -> Iterator[Record]:
-        time.sleep(0.5)
-        before = daemon.program.cpu_seconds()
-        time.sleep(IDLE_SECONDS)
-        yield {"cores": (daemon.program.cpu_seconds() - before) / IDLE_SECONDS}
+        """The first interval in which it neither saves a checkpoint nor fills a cache."""
+
+        def upkeep() -> object:
+            engine = daemon.client.status()["engine"]
+            return engine["prompts"]["written_bytes"], engine["experts"], engine["warming"]
+
+        for _ in range(IDLE_TRIES):
+            state, before = upkeep(), daemon.program.cpu_seconds()
+            time.sleep(IDLE_SECONDS)
+            cores = (daemon.program.cpu_seconds() - before) / IDLE_SECONDS
+            yield {"cores": cores, "settled": (settled := upkeep() == state)}
+            if settled:
+                return
 
     def hash(self, daemon: Daemon) -> Iterator[Record]:
         """Must not depend on limits or shares. It says most on a model without scripted routing."""
