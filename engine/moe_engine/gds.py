@@ -51,7 +51,11 @@ class VramReader:
         for address, place, nbytes in reads:
             shard, offset = divmod(place, SHARD_STRIDE)
             nbytes = min(nbytes, self._ends[shard] - offset)
-            future = self._files[shard].pread(_buffer(address, nbytes), nbytes, offset)
+            try:
+                future = self._files[shard].pread(_buffer(address, nbytes), nbytes, offset)
+            except RuntimeError as error:
+                failure = _gist(error)
+                break
             pending.append((future, nbytes))
         for future, nbytes in pending:  # every one, so that none still writes after a failure
             try:

@@ -88,8 +88,6 @@ class _Loader:
         ops = CpuOps(ram.memory, scratch, experts, self.kv)
         runner = Runner(model, ops, ram, experts, self._embeddings(plan, ram, experts))
         ram.refill()
-        if self.settings.storage == "kvikio":
-            notes += ("engine.storage = kvikio has no effect on the CPU",)
         return Engine(runner, "cpu", self.settings, plan, (*notes, *self._notes(plan)), ram)
 
     def on_gpu(self) -> Engine:
@@ -119,7 +117,7 @@ class _Loader:
         return Engine(runner, gpu.name, self.settings, plan, notes, ram, setup.vram)
 
     def _notes(self, plan: Plan) -> tuple[str, ...]:
-        return (*plan.notes, *setting_notes(self.model, self.settings))
+        return (*plan.notes, *setting_notes(self.model, self.settings, bool(plan.vram)))
 
     def _ram_budget(self) -> Budget:
         return Budget(

@@ -95,8 +95,6 @@ class Scheduler:
             self._cache.drop((drop := self._drops.pop(0)).session)
             self._send(holdings(self._cache, drop.id))
             self._warming = True
-        if self._changes or self._queue or self._parked:
-            self._stepper.drafter.rest()
         while self._changes:
             self._configure(self._changes.pop(0))
         while self._admit():
@@ -121,6 +119,7 @@ class Scheduler:
         self._saver.close()
 
     def _configure(self, change: Configure) -> None:
+        self._stepper.drafter.rest()
         active, arena = [running.generation for running in self._running], self._runner.arena
         accepted = self._queue + [generation.request for generation in active + self._parked]
         before, notes, refusal = arena.limit, [], ""
@@ -165,6 +164,7 @@ class Scheduler:
             check_request(request, self._runner.model.vocab, engine.context)
             if request.grammar and "grammars" not in engine.ram.use:
                 nbytes = grammar_bytes(self._runner.model)
+                self._stepper.drafter.rest()
                 self._runner.ops.scratch.trim()
                 residents.reclaim(residents.ram, nbytes)
                 engine.ram.reserve("grammars", nbytes)
@@ -182,6 +182,7 @@ class Scheduler:
 
     def _start(self, generation: Generation) -> bool:
         start = time.perf_counter()
+        self._stepper.drafter.rest()
         self._runner.ops.scratch.trim()
         try:
             lease = self._cache.open(generation.request.owner, generation.reusable)
@@ -203,7 +204,7 @@ class Scheduler:
         start = time.perf_counter()
         try:
             if batch and (not readers or self._decode_credit > 0):
-                stepper.step(batch)
+                stepper.step(batch, alone=len(self._running) == 1)
                 self._decode_credit -= time.perf_counter() - start
             else:
                 batch = [min(readers, key=lambda running: running.read_at)]
@@ -230,7 +231,7 @@ class Scheduler:
                 self._parked.insert(0, running.generation)
                 self._parkings += 1
         self._full = bool(self._running)
-        if not self._running and len(self._parked) > 1:
+        if not alone and not self._running and len(self._parked) > 1:
             self._starve(self._parked.pop(0), error)
 
     def _starve(self, generation: Generation, error: OutOfMemory) -> None:

@@ -87,18 +87,17 @@ class Stepper:
         runner.read(feed, after_layer, score if scoring else None, whole)
         self._advanced(running)
 
-    def step(self, batch: list[Running]) -> None:
-        """Only a request that is alone drafts: several already share a step's cost."""
+    def step(self, batch: list[Running], alone: bool) -> None:
+        """Only a request that is alone drafts: several already share a step's cost, and another's
+        pass may need the memory."""
         first, drafter, disk = batch[0], self.drafter, self._runner.experts.disk.reader
-        lone = len(batch) == 1 and first.left == 1 and not first.marks
+        lone = alone and first.left == 1 and not first.marks
         drafts = drafter.prepare(first.lease.sequence, first.generation) if lone else 0
         if not drafts:
             drafter.rest()
         start, disk_seconds, done = time.perf_counter(), disk.busy_seconds, first.done
         if drafts:
-            first.sound = False
-            drafter.step(first.lease.sequence, first.generation, drafts)
-            first.sound = True
+            self._step_with_drafts(first, drafts)
         else:
             self._step_together(batch)
         seconds, tokens = time.perf_counter() - start, first.done - done if drafts else 1
@@ -108,6 +107,13 @@ class Stepper:
         self.step_rows += len(batch) * tokens
         self.step_seconds += seconds
         self.step_disk_seconds += disk.busy_seconds - disk_seconds
+
+    def _step_with_drafts(self, running: Running, count: int) -> None:
+        sequence, generation = running.lease.sequence, running.generation
+        running.sound = False
+        drafts = self.drafter.read(sequence, generation.tokens[-1], count)
+        running.sound = True
+        self.drafter.check(sequence, generation, drafts)
 
     def _step_together(self, batch: list[Running]) -> None:
         """Each request gets a row. Short prompts share the rest."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from moe_engine.memory.arena import OutOfMemory
 from moe_engine.planner import CPU_PACING, SMALLEST_PASS, pass_scratch_bytes
 from moe_engine.protocol import Cancel, Progress, Token
 from tests.checkpoints.rig import MIB, rig, words
@@ -71,6 +72,24 @@ def test_a_request_is_parked_when_kv_runs_out(hybrid, tmp_path, monkeypatch, dis
         assert r.stats().prompts.parkings > 0
         assert [reply.logprobs for reply in replies] == expected
         r.audit(folder)
+
+
+def test_the_last_one_running_is_tried_again_while_others_are_parked(hybrid):
+    with rig(hybrid) as r:
+        replies = [r.submit([seed], 9) for seed in range(2)]
+        make_room = r.runner.sequences.make_room
+        r.run_until(lambda: replies[1].tokens)
+        failures = [OutOfMemory("scattered pages")] * 2  # one parks the second request
+
+        def failing(*arguments):
+            if failures:
+                raise failures.pop()
+            make_room(*arguments)
+
+        r.runner.sequences.make_room = failing
+        r.finish()
+        assert [reply.end.reason for reply in replies] == ["length", "length"]
+        r.audit()
 
 
 def test_cached_pages_never_starve_a_prompt(hybrid):

@@ -1,15 +1,17 @@
 """Drafts change how soon tokens come, and nothing else."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from benchmarks.standin import qwen
 from benchmarks.standin.writer import write_standin
+from moe_engine import _native
 from moe_engine.batch import Feed
 from moe_engine.drafts.governor import Governor
-from moe_engine.protocol import Sampling
+from moe_engine.protocol import Cancel, Sampling
 from moe_engine.sampling import Draw
 from moe_engine.vocabulary import Vocabulary
 from tests.checkpoints.models import HYBRID
@@ -157,6 +159,90 @@ def test_memory_is_held_only_while_drafting(model):
         governor.drafting = True
         r.finish()
         assert "drafts" not in arena.use
+
+
+def test_a_request_does_not_draft_while_another_is_read(model):
+    with rig(model, draft_tokens=2) as r:
+        follow(r, [0], 0)
+        talker, held = r.submit(PROMPT, 5000), []
+        r.run_until(lambda: len(talker.tokens) > 3)
+        r.on_poll = lambda: held.append(r.runner.arena.use.get("drafts", 0))
+        reader, before = r.submit(words(600, 1), 1), r.stats().drafts.drafted
+        r.run_until(lambda: reader.end)
+        assert set(held) == {0} and r.stats().drafts.drafted == before
+
+
+def test_a_request_that_must_wait_leaves_the_drafts_their_memory(model, monkeypatch):
+    monkeypatch.setattr("moe_engine.scheduler.GROWTH_TOKENS", 1 << 40)  # no two fit together
+    with rig(model, draft_tokens=2) as r:
+        follow(r, [0], 0)
+        talker, waiter = r.submit(PROMPT, 20), r.submit([1])
+        with mock.patch.object(r.runner.arena, "allocate", wraps=r.runner.arena.allocate) as spy:
+            r.run_until(lambda: talker.end)
+        assert not waiter.tokens
+        assert [call.args[0] for call in spy.call_args_list].count("drafts") == 2
+
+
+@pytest.mark.parametrize("sent", [9, 10, 11])
+def test_a_reply_is_saved_when_the_gateway_goes_between_two_drafts(model, tmp_path, sent):
+    with rig(model) as r:
+        plain = r.ask(PROMPT, 20, sampling=GREEDY)
+    with rig(model, tmp_path, draft_tokens=2) as r:
+        follow(r, plain.history, 1)
+        reply = r.submit(PROMPT, 20, sampling=GREEDY)
+
+        def take(event, deliver=reply.take):
+            if len(reply.tokens) == sent:
+                raise BrokenPipeError
+            deliver(event)
+
+        reply.take = take
+        with pytest.raises(BrokenPipeError):
+            r.finish()
+    with rig(model, tmp_path, draft_tokens=2) as r:
+        rest = r.ask(plain.history[: len(PROMPT) + sent + 1], 3, sampling=GREEDY)
+    assert (rest.cached, rest.logprobs) == (len(PROMPT) + sent, plain.logprobs[sent + 1 :][:3])
+
+
+@pytest.mark.parametrize("fault", ["cancel", "read_error"])
+def test_a_reply_that_is_cut_off_leaves_no_wrong_state(model, fault):
+    with rig(model) as r:
+        plain = r.ask(PROMPT, 30, sampling=GREEDY)
+    with rig(model, draft_tokens=3) as r:
+        follow(r, plain.history, 0.6)
+        reply, step = r.submit(PROMPT, 30, sampling=GREEDY), r.runner.step
+        r.run_until(lambda: len(reply.tokens) > 9)
+
+        def failing(*arguments):
+            step(*arguments)
+            raise _native.ReadError("a bad sector")
+
+        if fault == "cancel":
+            r.scheduler.handle(Cancel(id=reply.request.id))
+        with mock.patch.object(r.runner, "step", failing):
+            r.finish()
+        assert "drafts" not in r.runner.arena.use
+        r.audit()
+        rest = r.ask(reply.history, 3, sampling=GREEDY)
+    assert rest.cached == (len(reply.history) - 1 if fault == "cancel" else 0)
+    assert rest.logprobs == plain.logprobs[len(reply.tokens) :][:3]
+
+
+def test_a_rejected_draft_does_not_mislead_the_head(model, tuned_backend):  # noqa: F811
+    def guesses(feed_drafts):
+        with rig(model, backend=tuned_backend, draft_tokens=2) as r:
+            head, seen = r.runner.draft, []
+
+            def draft(sequence, token, count):
+                head(sequence, token, 1)
+                seen.append(r.runner.logits(0))
+                return feed_drafts[:count]
+
+            r.runner.draft = draft
+            r.ask(PROMPT[:3], 5, forced=[3, 4, 5, 6, 7])
+        return np.stack(seen)
+
+    assert np.array_equal(guesses([8, 9]), guesses([]))
 
 
 def test_a_file_without_a_head_says_so(tiny_model):

@@ -5,6 +5,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,3 +103,13 @@ def test_a_file_that_has_shrunk_fails_the_read(double, tmp_path):
     os.truncate(path, 100)
     with pytest.raises(_native.ReadError, match="ends early"):
         reader.read([(target.ctypes.data, 0, 8192)])
+
+
+def test_a_read_that_cannot_begin_fails_once_the_others_have_ended(double, tmp_path):
+    (path := tmp_path / "model").write_bytes(bytes(8192))
+    first = mock.Mock(**{"get.return_value": 4096})
+    double.CuFile = lambda *_: mock.Mock(**{"pread.side_effect": [first, RuntimeError(REFUSAL)]})
+    reader = gds.VramReader([path], EngineSettings(model_path=""), True)
+    with pytest.raises(_native.ReadError, match="not supported on current file"):
+        reader.read([(0, 0, 4096), (4096, 4096, 4096)])
+    first.get.assert_called_once()

@@ -110,6 +110,11 @@ def test_each_profile_fits_its_card(plan, name):
     assert (forecast["device"], forecast["notes"]) == ("cpu" if name == "cpu" else "cuda", [])
 
 
+def test_it_names_a_setting_that_the_cpu_ignores(plan):
+    forecast = plan("--ram", "16G", "--vram", "0", *RATES, engine__storage="kvikio")
+    assert "engine.storage = kvikio has no effect on the CPU" in forecast["notes"]
+
+
 def test_what_does_not_fit_is_explained(ctl, plan, full_size):
     forecast = plan("--ram", "16G", "--vram", "2G", *RATES)
     assert forecast["device"] == "cpu" and "limits.vram allows 1,792 MiB" in forecast["notes"][0]

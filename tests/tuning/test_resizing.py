@@ -64,6 +64,21 @@ def test_the_vram_limit_moves_both_ways(tiny_model, gpu_backend):
         assert engine.stats().experts.vram_slots == slots
 
 
+def test_idle_checkpoints_follow_the_vram_limit(tiny_model):
+    with rig(tiny_model(), two_tiers=True, ram_limit=4 * GIB, prompts_ram=GIB // 2) as engine:
+        vram, held = engine.engine.vram, []
+        for room in (2 * GIB, 64 * MIB):
+            vram.resize(vram.limit - vram.available_bytes + room)
+            for seed in range(8):
+                engine.ask(words(3, room + seed), 1)
+            reply = engine.submit([room % 997], 9)
+            engine.run_until(lambda reply=reply: reply.tokens)
+            held.append(engine.cache.residents.device.idle_bytes)
+            engine.finish()
+            engine.drop(None)
+    assert held[0] > 64 * MIB // 16 >= held[1]
+
+
 @pytest.mark.parametrize(
     ("change", "arithmetic"),
     [

@@ -42,7 +42,7 @@ class PromptCache:
         self.changes = 0  # counts whatever may change what is due to be saved
         self._sequences, self._device, self._ram = sequences, residents.device, residents.ram
         self._page_bytes, self._state_bytes = sequences.pages.page_bytes, sequences.state_bytes
-        self._idle_vram = self._device.arena.available_bytes // IDLE_VRAM_SHARE
+        self._fixed_vram = self._device.arena.limit - self._device.arena.available_bytes
         self._leases: list[Lease] = []
 
     def open(self, owner: Owner, tokens: list[int]) -> Lease:
@@ -67,7 +67,8 @@ class PromptCache:
                 self.close(lease, keep=False)
                 raise
             self._protect()
-            self.residents.leave_vram(self._idle_vram)
+            for_experts = self._device.arena.limit - self._fixed_vram
+            self.residents.leave_vram(max(for_experts, 0) // IDLE_VRAM_SHARE)
             return lease
 
     def plan_snapshots(self, lease: Lease, lengths: Iterable[int], spare: int) -> dict[int, int]:

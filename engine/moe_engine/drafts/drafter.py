@@ -44,24 +44,31 @@ class Drafter:
             return 0
         return count
 
-    def step(self, sequence: Sequence, generation: Generation, count: int) -> None:
-        runner, start, last = self._runner, len(sequence.tokens), generation.tokens[-1]
-        drafts = runner.draft(sequence, last, count)
+    def read(self, sequence: Sequence, token: int, count: int) -> list[int]:
+        """Reads the token and at most `count` drafts, which it returns for `check`."""
+        runner, start = self._runner, len(sequence.tokens)
+        drafts = runner.draft(sequence, token, count)
         copies = {start + 1 + row: self._copies[row].address for row in range(len(drafts))}
-        runner.step([Feed(sequence, [last, *drafts], copies)], [NO_DRAW])
-        for row in range(len(drafts) + 1):
-            token = runner.draw(row, generation.draw())
-            generation.accept(token, partial(runner.logits, row))
-            if generation.finished or [token] != drafts[row : row + 1]:
-                break
-        if row < len(drafts):
-            assert sequence.state
-            del sequence.tokens[start + 1 + row :]
-            right = runner.arena.reassign(self._copies[row], "state")
-            sequence.state, self._copies[row] = (
-                right,
-                runner.arena.reassign(sequence.state, "drafts"),
-            )
+        runner.step([Feed(sequence, [token, *drafts], copies)], [NO_DRAW])
+        return drafts
+
+    def check(self, sequence: Sequence, generation: Generation, drafts: list[int]) -> None:
+        """Draws tokens while they are the drafts. The sequence forgets the other drafts, even if
+        this raises."""
+        runner, row = self._runner, 0
+        try:
+            for row in range(len(drafts) + 1):
+                token = runner.draw(row, generation.draw())
+                generation.accept(token, partial(runner.logits, row))
+                if generation.finished or [token] != drafts[row : row + 1]:
+                    break
+        finally:
+            if row < len(drafts):
+                assert sequence.state
+                del sequence.tokens[row - len(drafts) :]
+                right = runner.arena.reassign(self._copies[row], "state")
+                self._copies[row] = runner.arena.reassign(sequence.state, "drafts")
+                sequence.state = right
         self._drafted += len(drafts)
         self._accepted += row
 

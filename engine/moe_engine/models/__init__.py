@@ -50,8 +50,8 @@ def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model
     return model
 
 
-def setting_notes(model: Model, settings: EngineSettings) -> list[str]:
-    """On the settings that approximate, and on those that this model cannot follow."""
+def setting_notes(model: Model, settings: EngineSettings, on_gpu: bool) -> list[str]:
+    """On the settings that approximate, and on those that this model or device cannot follow."""
     used, required = model.experts.used, model.experts.required
     own = model.file.value(OWN_EXPERTS_USED, int, used)
     notes = []
@@ -67,4 +67,6 @@ def setting_notes(model: Model, settings: EngineSettings) -> list[str]:
     notes = [f"approximate: {note}" for note in notes]
     if settings.draft_tokens and not model.draft_head:
         notes.append("engine.draft_tokens has no effect, because this file has no MTP block")
+    if settings.storage == "kvikio" and not on_gpu:
+        notes.append("engine.storage = kvikio has no effect on the CPU")
     return notes

@@ -81,7 +81,7 @@ def place(model: Model, settings: EngineSettings, hardware: Hardware) -> Placeme
         "grammars": grammars,
     }
     passes = -(-tokens // per_pass)
-    notes += (*plan.notes, *setting_notes(model, settings))
+    notes += (*plan.notes, *setting_notes(model, settings, bool(plan.vram)))
     return Placement(plan, notes, tokens, vram, ram, disk, lent, passes, per_token)
 
 
