@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from moe_engine.errors import UserError
@@ -27,16 +28,22 @@ def is_model_name(name: str) -> bool:
     return name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name.lower())
 
 
+def link_chain(path: Path) -> Iterator[Path]:
+    """The path, then each name that following its links comes by."""
+    for _ in range(_MOST_LINKS):
+        yield path
+        if not os.path.islink(path):
+            return
+        path = path.parent / os.readlink(path)
+
+
 def shard_paths(path: Path) -> list[Path]:
     """In order, by the name alone or that of a link's target; empty if neither is a shard's."""
-    for _ in range(_MOST_LINKS):
-        if match := SHARD_NAME.search(path.name):
-            stem, numbers = path.name[: match.start()], range(1, int(match[1]) + 1)
-            of = path.name[match.start() + len("-00001") :]
-            return [path.with_name(f"{stem}-{number:05}{of}") for number in numbers]
-        if not os.path.islink(path):
-            break
-        path = path.parent / os.readlink(path)
+    for hop in link_chain(path):
+        if match := SHARD_NAME.search(hop.name):
+            stem, numbers = hop.name[: match.start()], range(1, int(match[1]) + 1)
+            of = hop.name[match.start() + len("-00001") :]
+            return [hop.with_name(f"{stem}-{number:05}{of}") for number in numbers]
     return []
 
 

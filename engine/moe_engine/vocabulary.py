@@ -56,7 +56,6 @@ class Vocabulary:
     _reachable: NDArray[np.bool_]  # single bytes, and what some merge produces
     word_pattern: str
     special: dict[str, int]  # by spelling: the control tokens and markers such as <think>
-    control: frozenset[int]
     bos: int | None
     eos: int | None
     add_bos: bool
@@ -84,7 +83,6 @@ class Vocabulary:
             (types == _NORMAL) & (merged | (np.diff(offsets) == 1)),
             word_pattern,
             special,
-            control,
             bos,
             eos,
             bos is not None and file.value("tokenizer.ggml.add_bos_token", bool, False),

@@ -14,7 +14,12 @@ from typing import Any
 
 from moe_engine.checkpoints.blob_files import BlobFiles, file_bytes
 from moe_engine.checkpoints.blobs import Blob
-from moe_engine.checkpoints.envelope import Unusable, make_private_folder, write_atomically
+from moe_engine.checkpoints.envelope import (
+    Unusable,
+    delete_quietly,
+    make_private_folder,
+    write_atomically,
+)
 from moe_engine.checkpoints.folder import Folder, delete_unless_in_use
 from moe_engine.checkpoints.policy import worth_on_disk
 from moe_engine.checkpoints.tree import Checkpoint, PrefixTree
@@ -147,8 +152,7 @@ class Archive:
         if checkpoint is self.writing:
             wait(self._pending)
             self.writing, self._pending = None, []
-        with contextlib.suppress(OSError):
-            self._folder.manifest_path(checkpoint).unlink()
+        delete_quietly(self._folder.manifest_path(checkpoint))
         self.own_bytes -= self._manifest_bytes.pop(checkpoint)
         for blob in checkpoint.blobs:
             blob.saved -= 1

@@ -17,7 +17,7 @@ import numpy as np
 
 from moe_engine.checkpoints import blob_files
 from moe_engine.checkpoints.blobs import Blob
-from moe_engine.checkpoints.envelope import Envelope, Unusable, make_private_folder
+from moe_engine.checkpoints.envelope import Envelope, Unusable, delete_quietly, make_private_folder
 from moe_engine.checkpoints.tree import Checkpoint, Tokens
 from moe_engine.sequences import pages_for
 
@@ -90,7 +90,7 @@ class Folder:
                 checkpoint, tokens = self._read(name, files, blobs)
             except Unusable as why:
                 log.warning("dropped the checkpoint %r, because %s", name, why)
-                _delete(self.path / name)
+                delete_quietly(self.path / name)
                 del files[name]
                 continue
             found.append((checkpoint, tokens, files[name].st_size))
@@ -98,7 +98,7 @@ class Folder:
         if strays := files.keys() - wanted:
             log.warning("dropped %d files that belong to no whole checkpoint", len(strays))
         for name in strays:
-            _delete(self.path / name)
+            delete_quietly(self.path / name)
         return found
 
     def neighbours(self) -> dict[Path, int]:
@@ -122,12 +122,12 @@ class Folder:
                     manifest = self._envelope.read(path, Manifest, any_key=True)
                     names = {entry.name for entry in (*manifest.pages, manifest.state) if entry}
                     if session in manifest.sessions:
-                        _delete(path)
+                        delete_quietly(path)
                         unwanted |= names
                     else:
                         wanted |= names
             for name in unwanted - wanted:
-                _delete(neighbour / (name + blob_files.SUFFIX))
+                delete_quietly(neighbour / (name + blob_files.SUFFIX))
 
     def _read(
         self, name: str, files: dict[str, os.stat_result], blobs: dict[str, Blob]
@@ -188,8 +188,3 @@ def _locked(folder: Path) -> int | None:
             return None
         raise
     return fd
-
-
-def _delete(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

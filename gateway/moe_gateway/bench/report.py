@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from moe_gateway.bench.traffic import TIERS
+from moe_gateway.status.wording import TIERS
 
 MISSING = "-"
 _PATHS = (("Disk", "disk", "disk"), ("Bus", "bus", "bus"), ("CPU", "cpu", "ram"))

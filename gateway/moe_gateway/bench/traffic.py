@@ -8,7 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-TIERS = ("vram", "ram", "disk")
+from moe_gateway.status.wording import TIERS
+
 PATHS = ("disk", "bus", "cpu")
 
 

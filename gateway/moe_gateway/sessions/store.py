@@ -10,6 +10,7 @@ from pathlib import Path
 from moe_engine.checkpoints.envelope import (
     Envelope,
     Unusable,
+    delete_quietly,
     make_private_folder,
     write_atomically,
 )
@@ -46,7 +47,7 @@ class SessionStore:
                     sessions.append(session)
                 except Unusable as why:
                     log.warning("dropped the session file %r, because %s", path.name, why)
-                    _delete(path)
+                    delete_quietly(path)
         return sessions
 
     def save(self, session: Session) -> None:
@@ -56,7 +57,7 @@ class SessionStore:
         """None erases all, those of other models too."""
         if id is None:
             return self._thread.submit(shutil.rmtree, self._root, True)
-        return self._thread.submit(_delete, self._folder / (id + SUFFIX))
+        return self._thread.submit(delete_quietly, self._folder / (id + SUFFIX))
 
     def _write(self, id: str, data: bytes) -> None:
         try:
@@ -67,8 +68,3 @@ class SessionStore:
             if not self._failing:
                 log.warning("sessions are not being saved in %s: %s", self._folder, error.strerror)
             self._failing = True
-
-
-def _delete(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from moe_gateway.status.activity import OUTCOMES
 from moe_gateway.status.gpu import THROTTLES
+from moe_gateway.status.wording import TIERS
 
 Json = dict[str, Any]
 
@@ -46,7 +47,7 @@ def _gateway(status: Json) -> Iterator[Metric]:
 
 def _engine(engine: Json) -> Iterator[Metric]:
     experts, prompts = engine["experts"], engine["prompts"]
-    hits = {tier: experts[f"{tier}_hits"] for tier in ("vram", "ram", "disk")}
+    hits = {tier: experts[f"{tier}_hits"] for tier in TIERS}
     held = {tier: experts[f"in_{tier}"] for tier in ("vram", "ram")}
     moved = {path: experts[f"{path}_bytes"] for path in ("disk", "bus", "cpu")}
     busy = {path: experts[f"{path}_seconds"] for path in moved}

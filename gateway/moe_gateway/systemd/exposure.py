@@ -9,13 +9,12 @@ from pathlib import Path
 import moe_engine
 import moe_gateway
 from moe_engine.errors import UserError
-from moe_engine.shards import model_files, model_in
+from moe_engine.shards import link_chain, model_files, model_in
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
 
 HOMES = ("/home", "/root")
 _HIDDEN = (*HOMES, "/run/user", "/tmp", "/var/tmp")
-_MOST_LINKS = 40
 
 
 def program_paths() -> list[Path]:
@@ -61,8 +60,5 @@ def to_bind(paths: Iterable[Path]) -> list[Path]:
 
 def _hops(path: Path) -> Iterator[Path]:
     """Every name that following its links comes by, as written and with its folder resolved."""
-    for _ in range(_MOST_LINKS):
-        yield from (Path(os.path.normpath(path)), Path(os.path.realpath(path.parent), path.name))
-        if not os.path.islink(path):
-            return
-        path = path.parent / os.readlink(path)
+    for hop in link_chain(path):
+        yield from (Path(os.path.normpath(hop)), Path(os.path.realpath(hop.parent), hop.name))
