@@ -1,7 +1,7 @@
 # make run                     serve; ARGS="--model FILE" passes flags on
 # make test                    run the tests; ARGS="-k name" passes flags on
 # make test-systemd            test the unit under a real user manager, in a QEMU guest
-# make lint                    ruff and mypy
+# CONTRIBUTING.md has the other targets.
 PYTHON ?= python3
 VENV ?= .venv
 
@@ -19,7 +19,7 @@ TEST_INSTALLED := $(INSTALLED)-test
 comma := ,
 fail = { echo "$(1)" >&2; exit 1; }
 
-.PHONY: run install test test-systemd lint prerequisites
+.PHONY: run install test test-systemd test-install test-sanitizers fuzz lint prerequisites
 
 run: $(INSTALLED)
 	@exec $(BIN)/python -m moe_gateway $(ARGS)
@@ -37,6 +37,44 @@ test-systemd: $(TEST_INSTALLED)
 	GUEST_MEM=1536 GUEST_TIMEOUT=3600 tests/appliance/systemd-guest.sh . env DISPOSABLE_GUEST=1 \
 	    $(BIN)/python -m pytest -v -x -s --noconftest -p no:cacheprovider --timeout 900 \
 	    tests/appliance/guest_checks.py $(ARGS)
+
+# Each kind goes into a clean environment outside the checkout. `git` has only what is committed.
+FROM ?= wheel sdist git
+test-install: $(TEST_INSTALLED)
+	@set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; for kind in $(FROM); do \
+	    echo "Installing from $$kind"; source="$$folder/$$kind-package/*"; \
+	    case $$kind in \
+	        git) source="git+file://$(CURDIR)";; \
+	        *) $(BIN)/python -m build --$$kind -o "$$folder/$$kind-package" >"$$folder/log" 2>&1 \
+	               || { cat "$$folder/log"; exit 1; };; \
+	    esac; \
+	    $(PYTHON) -m venv --without-pip "$$folder/$$kind"; \
+	    $(PIP) --python "$$folder/$$kind" install -q --no-compile $$source; \
+	    INSTALLED="$$folder/$$kind" $(BIN)/python -m pytest -q tests/robustness/test_installation.py; \
+	done
+
+# The tests that run the C++ in their own process, the expert service's thread included.
+SANITIZED := tests/engine/test_exactness.py tests/engine/test_expert_cache.py \
+             tests/engine/test_approximations.py tests/engine/test_shards.py \
+             tests/checkpoints/test_batching.py tests/tuning/test_resizing.py
+test-sanitizers: test-asan test-tsan
+test-asan: SANITIZER := address
+test-tsan: SANITIZER := thread
+test-asan test-tsan: test-%: $(TEST_INSTALLED)
+	@$(PIP) install -q --no-deps --upgrade --target build/$* . -Cbuild-dir=build/$*-objects \
+	    -Cinstall.strip=false -Ccmake.build-type=RelWithDebInfo \
+	    -Ccmake.define.CMAKE_CXX_FLAGS="-g1 -fsanitize=$(SANITIZER)" -Ccmake.define.OPTIMISE=-O1
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 setarch -R env \
+	    LD_PRELOAD="$$($(CXX) -print-file-name=lib$*.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    $(BIN)/python -m tests.robustness.sanitized build/$*/moe_engine/_native*.so \
+	    -q -s -x --timeout 1800 -k "not reference" $(SANITIZED) $(ARGS)
+
+FUZZ_SECONDS ?= 60
+fuzz: $(TEST_INSTALLED)
+	@$(PIP) install -q atheris
+	for target in gguf suite checkpoint calls; do \
+	    $(BIN)/python -m tests.robustness.fuzz $$target $(FUZZ_SECONDS) || exit; \
+	done
 
 lint: $(TEST_INSTALLED)
 	$(BIN)/python -m ruff check .

@@ -19,8 +19,9 @@ add_custom_command(OUTPUT "${codebooks}" DEPENDS codebooks.py VERBATIM
 add_custom_target(codebooks DEPENDS "${codebooks}")
 
 include_directories(. ../moe_engine/include "${CMAKE_CURRENT_BINARY_DIR}")
-add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing
-                    -Wall -Wno-psabi)
+set(OPTIMISE -O3 CACHE STRING "The sanitizers take far longer to compile at this level")
+add_compile_options(${OPTIMISE} -ffp-contract=off -fno-math-errno -fno-trapping-math
+                    -fno-strict-aliasing -Wall -Wno-psabi)
 
 nanobind_add_module(_native NOMINSIZE bindings.cpp thread_pool.cpp reader.cpp cpu/ops.cpp
                     experts/cache.cpp experts/compute.cpp experts/store.cpp experts/service.cpp)

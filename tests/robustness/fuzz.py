@@ -1,0 +1,25 @@
+"""`python -m tests.robustness.fuzz TARGET SECONDS`. Failing inputs are written to findings/."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(
+    include=["moe_engine", "moe_gateway"], enable_loader_override=False
+):
+    from tests.robustness.targets import TARGETS
+
+if __name__ == "__main__":
+    name, seconds = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as folder:
+        target, corpus = TARGETS[name](Path(folder)), Path(folder, "corpus")
+        corpus.mkdir()
+        for number, seed in enumerate(target.seeds):
+            (corpus / str(number)).write_bytes(seed)
+        findings = Path(__file__).with_name("findings")
+        findings.mkdir(exist_ok=True)
+        limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=2048"]
+        atheris.Setup([name, str(corpus), f"-artifact_prefix={findings}/{name}-", *limits], target)
+        atheris.Fuzz()
