@@ -16,18 +16,25 @@ CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -lt 580 ] && echo cuda12)
 INSTALLED := $(VENV)/.installed$(CUDA_EXTRA)
 TEST_INSTALLED := $(INSTALLED)-test
 
+# Some tests read a card's whole memory, so with a card they take turns.
+JOBS ?= $(if $(DRIVER),0,auto)
+
 comma := ,
 fail = { echo "$(1)" >&2; exit 1; }
 
-.PHONY: run install test test-systemd test-install test-sanitizers fuzz lint prerequisites
+.PHONY: run install test-tools test lint prerequisites
+.PHONY: test-systemd test-install test-sanitizers test-asan test-tsan fuzz
 
 run: $(INSTALLED)
 	@exec $(BIN)/python -m moe_gateway $(ARGS)
 
 install: $(INSTALLED)
 
+test-tools: $(TEST_INSTALLED)
+
 test: $(TEST_INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest \
+	    -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The guest shares this folder read-only, and is too slow to write a model or bytecode itself.
 test-systemd: $(TEST_INSTALLED)
@@ -92,11 +99,11 @@ $(INSTALLED): pyproject.toml $(NATIVE_SOURCES)
 $(TEST_INSTALLED): pyproject.toml $(NATIVE_SOURCES)
 	@$(MAKE) --no-print-directory prerequisites
 	@echo "Installing into $(VENV), with the test tools, and compiling the CPU kernels"
-	@$(PIP) install -q --no-deps --no-index torch 2>/dev/null \
-	    || $(PIP) install -q --no-deps --retries 1 torch \
+	@$(PIP) install -q --no-deps --no-compile --no-index torch 2>/dev/null \
+	    || $(PIP) install -q --no-deps --no-compile --retries 1 torch \
 	           --index-url https://download.pytorch.org/whl/cpu 2>/dev/null \
 	    || true
-	@$(PIP) install -q -e ".[test$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))]"
+	@$(PIP) install -q --no-compile -e ".[test$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))]"
 	@touch $(INSTALLED) $@
 
 prerequisites:

@@ -15,7 +15,7 @@ from moe_engine import worker
 from moe_engine.memory import pressure
 from moe_engine.stepper import Stepper
 pressure.CALM_SECONDS = 1
-def fail(*_):
+def fail(*_, **__):
     raise RuntimeError("CUDA_ERROR_LAUNCH_FAILED")
 signal.signal(signal.SIGUSR1, lambda *_: setattr(Stepper, "step", fail))
 def labour(*_):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from functools import lru_cache
+
 import gguf
 import numpy as np
 import torch
@@ -44,6 +46,7 @@ def _decoded(blocks: NDArray[np.uint8], format: Format, rows: int) -> torch.Tens
     return torch.tensor(values)
 
 
+@lru_cache(maxsize=128)  # all of a tiny model's
 def _weights(m: Matrix) -> torch.Tensor:
     return _decoded(
         view(m.address, np.uint8, m.rows, m.format.row_bytes(m.width)), m.format, m.rows
@@ -90,6 +93,7 @@ class ReferenceOps(Ops):
     ) -> None:
         super().__init__(memory, scratch, experts, kv)
         self._paths = paths
+        self._read = lru_cache(maxsize=384)(self._read_from_file)
 
     def _result(self, values: torch.Tensor) -> Tensor:
         out = self.empty(len(values), values[0].numel())
@@ -222,7 +226,7 @@ class ReferenceOps(Ops):
             y = middle @ down.T + down_bias
             _floats(*total).index_add_(0, rows, scale * weights[rows, choices, None] * y)
 
-    def _read(self, part: Part, expert: int) -> torch.Tensor:
+    def _read_from_file(self, part: Part, expert: int) -> torch.Tensor:
         shard, offset = divmod(part.offset + expert * part.stride, SHARD_STRIDE)
         return _decoded(
             np.fromfile(self._paths[shard], np.uint8, part.nbytes, offset=offset),

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -32,7 +33,7 @@ def _build(name, source, *extra):
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         folders = [f"-I{folder}" for folder in dict.fromkeys(p.parent for p in headers)]
-        partial = library.with_suffix(".partial")
+        partial = library.with_suffix(f".{os.getpid()}")
         command = ["c++", *FLAGS.split(), *folders, *extra, "-xc++", "-", "-o", partial]
         subprocess.run(command, input=source.encode(), check=True)
         partial.replace(library)
