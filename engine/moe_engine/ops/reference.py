@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-
 from functools import lru_cache
+from pathlib import Path
 
 import gguf
 import numpy as np
