@@ -19,6 +19,9 @@ TEST_INSTALLED := $(INSTALLED)-test
 # Some tests read a card's whole memory, so with a card they take turns.
 JOBS ?= $(if $(DRIVER),0,auto)
 
+# The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 comma := ,
 fail = { echo "$(1)" >&2; exit 1; }
 

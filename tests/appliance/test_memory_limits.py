@@ -22,10 +22,12 @@ LAYERS = {"cpu": 10, "cuda": 28}  # of 55 MiB each, so that the experts do not f
 VRAM_LIMIT = 900 * MIB
 NEIGHBOUR = """
 import sys, time
+from moe_engine import cgroups
 held = []
 for _ in range(int(sys.argv[1])):
+    while cgroups.available(cgroups.memory_groups()) < 14 << 20:  # until the engine makes way
+        time.sleep(0.02)
     held.append(b"x" * (1 << 20))
-    time.sleep(0.04)
 print("done", flush=True)
 sys.stdin.read()
 """
