@@ -6,9 +6,12 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(
-    include=["moe_engine", "moe_gateway"], enable_loader_override=False
-):
+import moe_engine._native  # noqa: F401
+
+# Only that module needs the editable install's finder, which would hide the others from atheris.
+sys.meta_path[:] = [finder for finder in sys.meta_path if "ScikitBuild" not in repr(finder)]
+
+with atheris.instrument_imports(include=["moe_engine", "moe_gateway"]):
     from tests.robustness.targets import TARGETS
 
 if __name__ == "__main__":
