@@ -3,7 +3,8 @@
     python -m benchmarks.request_growth model.gguf
 
 Only the file's tokenizer and template are used; the tests' scripted worker stands in for the
-engine. Each request is sent at a usual size and at ten times that.
+engine. Each request is sent at a usual size and at ten times that. The template must have
+Qwen's XML calls.
 """
 
 import argparse
