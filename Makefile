@@ -74,7 +74,7 @@ test-asan test-tsan: test-%: $(TEST_INSTALLED)
 	@$(PIP) install -q --no-deps --upgrade --target build/$* . -Cbuild-dir=build/$*-objects \
 	    -Cinstall.strip=false -Ccmake.build-type=RelWithDebInfo \
 	    -Ccmake.define.CMAKE_CXX_FLAGS="-g1 -fsanitize=$(SANITIZER)" -Ccmake.define.OPTIMISE=-O1
-	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 setarch -R env \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 setarch -R env \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=lib$*.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    $(BIN)/python -m tests.robustness.sanitized build/$*/moe_engine/_native*.so \
 	    -q -s -x --timeout 1800 -k "not reference" $(SANITIZED) $(ARGS)
