@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import signal
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.profile.__main__ import assignment, machine
+from benchmarks.profile.__main__ import assignment
 from benchmarks.profile.daemon import Daemon, launch
 from benchmarks.profile.ours import REPEAT_SHIFT, TRACE_STEPS
 from benchmarks.profile.profiles import PROFILES
-from benchmarks.profile.session import Record, Session
+from benchmarks.profile.session import Record, Session, open_session
 from moe_engine.errors import UserError
-from moe_engine.gguf_file import read_gguf
 from moe_gateway.bench.client import Completion, Prompt
 from moe_gateway.bench.prompts import CountingPrompts
 from moe_gateway.bench.traffic import traffic
@@ -184,13 +182,7 @@ def summary(record: Record) -> list[str]:
 
 def main() -> None:
     options = parse_options()
-    try:
-        file = read_gguf(options.model)
-    except UserError as error:
-        sys.exit(str(error))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # still ends what it started
-    session = Session(options)
-    session.results |= {"machine": machine(), "model": file.metadata.get("general.name")}
+    session, file = open_session(options)
     record = session.record(options.profile, "agents")
     settings = PROFILES[options.profile].settings() | dict(options.set)
     with (

@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
-import signal
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from benchmarks.gauges import VramGauge, drop_from_page_cache
+from benchmarks.gauges import drop_from_page_cache
 from benchmarks.profile.ours import THROTTLES, Measurements
 from benchmarks.profile.profiles import PROFILES
-from benchmarks.profile.session import Record, Session
+from benchmarks.profile.session import open_session
 from benchmarks.profile.summary import summary
 from benchmarks.profile.theirs import measure_peer
-from moe_engine.errors import UserError
-from moe_engine.gguf_file import read_gguf
 from moe_gateway.bench.traffic import measure_ceilings
 
 MEASUREMENTS = ("speed", "sampling", "long", "idle", "hash", "sweep")
@@ -67,21 +63,9 @@ def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def machine() -> Record:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), None)
-    return {"cpu": cpu, "cores": len(os.sched_getaffinity(0)), "gpus": VramGauge().names}
-
-
 def main() -> None:
     options = parse_options()
-    try:
-        file = read_gguf(options.model)
-    except UserError as error:
-        sys.exit(str(error))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # still ends what it started
-    session = Session(options)
-    session.results |= {"machine": machine(), "model": file.metadata.get("general.name")}
+    session, _ = open_session(options)
     if options.only != "peer":
         if not options.no_ceilings:
             with session.step("ceilings", session.results):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -11,7 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gauges import VramGauge
 from benchmarks.profile.profiles import Profile
+from moe_engine.errors import UserError
+from moe_engine.gguf_file import GgufFile, read_gguf
 from moe_gateway.bench.workload import Workload
 
 Record = dict[str, Any]
@@ -64,3 +69,21 @@ class Session:
         partial = self.options.out.with_suffix(".partial")
         partial.write_text(json.dumps(self.results, indent=1) + "\n")
         partial.replace(self.options.out)
+
+
+def open_session(options: argparse.Namespace) -> tuple[Session, GgufFile]:
+    """For a command: it exits if the model cannot be read."""
+    try:
+        file = read_gguf(options.model)
+    except UserError as error:
+        sys.exit(str(error))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # still ends what it started
+    session = Session(options)
+    session.results |= {"machine": machine(), "model": file.metadata.get("general.name")}
+    return session, file
+
+
+def machine() -> Record:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), None)
+    return {"cpu": cpu, "cores": len(os.sched_getaffinity(0)), "gpus": VramGauge().names}
