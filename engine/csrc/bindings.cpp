@@ -120,8 +120,8 @@ static void bind_cache(nb::module_& m) {
         .def("slot_count", &ExpertCache::slot_count)
         .def("cached_count", &ExpertCache::cached_count)
         .def("places",
-             [](const ExpertCache& cache) {
-                 std::vector<u8> places = cache.places();
+             [](const ExpertCache& cache, int layer) {
+                 std::vector<u8> places = cache.places(layer);
                  return nb::bytes(places.data(), places.size());
              })
         .def("next_step", &ExpertCache::next_step)

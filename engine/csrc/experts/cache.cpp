@@ -1,6 +1,7 @@
 #include "experts/cache.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace moe {
 
@@ -49,9 +50,10 @@ ExpertCache::Place ExpertCache::place(int expert) const {
     return Place((slot(VRAM, expert) != NO_SLOT) | (slot(RAM, expert) != NO_SLOT) << 1);
 }
 
-std::vector<u8> ExpertCache::places() const {
-    std::vector<u8> all(entries_.size());
-    for (size_t expert = 0; expert < all.size(); expert++) all[expert] = place(expert);
+std::vector<u8> ExpertCache::places(int layer) const {
+    if (layer < 0 || layer >= layers_) throw std::out_of_range("no such layer");
+    std::vector<u8> all(per_layer_);
+    for (int index = 0; index < per_layer_; index++) all[index] = place(layer * per_layer_ + index);
     return all;
 }
 

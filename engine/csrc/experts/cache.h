@@ -37,7 +37,7 @@ public:
     u64 slot_bytes(int expert) const { return pools_[pool_of(expert)].slot_bytes; }
     int slot_count(Tier tier) const;
     int cached_count(Tier tier) const;
-    std::vector<u8> places() const;  // by expert, with bit 1 << tier set where it is
+    std::vector<u8> places(int layer) const;  // by expert, with bit 1 << tier set where it is
 
     void next_step();
     void touch(int expert, int steps_ago = 0);

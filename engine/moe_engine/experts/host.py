@@ -61,8 +61,7 @@ class HostExperts:
 
     def places(self) -> list[bytes]:
         """For `Stats.expert_map`."""
-        places, width = self.cache.places(), self.layout.per_layer
-        return [places[start : start + width] for start in range(0, len(places), width)]
+        return [self.cache.places(layer) for layer in range(len(self.layout.layers))]
 
     def _prefer(self, suite: list[tuple[int, int]]) -> None:
         """The learned suite ranks the experts that this one leaves out."""

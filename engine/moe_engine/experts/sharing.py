@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,25 +11,53 @@ MOST_CPU_PAIRS = 768  # their results need pinned RAM
 # Of the time that one row takes, which is mostly reading and decoding the weights: on a Xeon core,
 # 190 us for the first row of a Qwen3.6 expert and 45 us for each further one.
 FURTHER_ROW_COST = 0.25
+FEWEST_TIMED = 4  # experts on each side; with fewer, the time is mostly overhead
+MOST_CORRECTION = 4.0  # bounded, since a side that gets no work is never timed again
 
 
-def share_with_cpu(
-    rows: NDArray[np.intp],
-    from_disk: int,
-    bus_over_cpu: float,
-    most_experts: int,
-    upload_share: float | None,
-) -> list[int]:
-    """`rows` counts, for each expert, the rows that would need it uploaded from RAM. `from_disk`
-    more experts will be uploaded anyway. Those with the fewest rows go to the CPU, until both
-    sides would finish together."""
-    candidates = np.flatnonzero(rows)
-    candidates = candidates[rows[candidates].argsort(kind="stable")]
-    counts = rows[candidates]
-    if upload_share is None:
-        cpu_time = bus_over_cpu * (1 + FURTHER_ROW_COST * (counts - 1)).cumsum()
-        taken = int(np.count_nonzero(cpu_time <= from_disk + np.arange(len(counts), 0, -1)))
-    else:
-        taken = round(len(counts) * (1 - upload_share))
-    fitting = int(np.count_nonzero(counts.cumsum() <= MOST_CPU_PAIRS))
-    return sorted(candidates[: max(0, min(taken, fitting, most_experts))].tolist())
+class Share(NamedTuple):
+    on_cpu: list[int]
+    uploads: int
+    cpu_cost: float  # as expected from decoding's rates, in uploads
+
+
+class Sharing:
+    """It starts from decoding's rates, and corrects them by how earlier layers turned out, since
+    dozens of experts go at other rates than the one or two of a decode step."""
+
+    def __init__(self) -> None:
+        self._correction = 1.0
+
+    def share(
+        self,
+        rows: NDArray[np.intp],
+        from_disk: int,
+        bus_over_cpu: float,
+        most_experts: int,
+        upload_share: float | None,
+    ) -> Share:
+        """`rows` counts, for each expert, the rows that would need it uploaded from RAM.
+        `from_disk` more experts will be uploaded anyway. Those with the fewest rows go to the CPU,
+        until both sides would finish together."""
+        candidates = np.flatnonzero(rows)
+        candidates = candidates[rows[candidates].argsort(kind="stable")]
+        counts = rows[candidates]
+        costs = bus_over_cpu * (1 + FURTHER_ROW_COST * (counts - 1)).cumsum()
+        if upload_share is None:
+            uploads = from_disk + np.arange(len(counts), 0, -1)
+            taken = int(np.count_nonzero(self._correction * costs <= uploads))
+        else:
+            taken = round(len(counts) * (1 - upload_share))
+        fitting = int(np.count_nonzero(counts.cumsum() <= MOST_CPU_PAIRS))
+        taken = max(0, min(taken, fitting, most_experts))
+        return Share(
+            on_cpu=sorted(candidates[:taken].tolist()),
+            uploads=from_disk + len(counts) - taken,
+            cpu_cost=float(costs[taken - 1]) if taken else 0.0,
+        )
+
+    def record(self, share: Share, cpu_seconds: float, bus_seconds: float) -> None:
+        if min(len(share.on_cpu), share.uploads) >= FEWEST_TIMED:
+            seen = cpu_seconds / share.cpu_cost / (bus_seconds / share.uploads)
+            seen = min(max(seen, 1 / MOST_CORRECTION), MOST_CORRECTION)
+            self._correction *= (seen / self._correction) ** 0.25

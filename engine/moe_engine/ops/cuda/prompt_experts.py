@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from moe_engine.experts.host import HostExperts
-from moe_engine.experts.sharing import MOST_CPU_PAIRS, share_with_cpu
+from moe_engine.experts.sharing import MOST_CPU_PAIRS, Share, Sharing
 from moe_engine.memory.base import Memory
 from moe_engine.ops.base import Ops
 from moe_engine.ops.cuda.launcher import Launcher
@@ -27,7 +28,7 @@ class PromptExperts:
     ) -> None:
         self._ops, self._launch, self._host, self._link = ops, launch, host, link
         self._stream = ExpertStream(launch.gpu, host, link)
-        self._cpu_thread = ThreadPoolExecutor(1)
+        self._cpu_thread, self._sharing = ThreadPoolExecutor(1), Sharing()
         row_bytes = 4 * host.layout.layers[0].up.width
         self._cpu_input = pinned.allocate(SHORT_PROMPT_TOKENS * row_bytes).address
         self._cpu_results = pinned.allocate(MOST_CPU_PAIRS * row_bytes).address
@@ -75,32 +76,37 @@ class PromptExperts:
             swiglu(launch, middle.slice(0, end - first), pairs.gate, pairs.up, clamped)
             exact_products(launch, middle, down)
 
-        on_cpu = self._share(routing.layer, pairs)
-        ids = [routing.layer * host.layout.per_layer + expert for expert in on_cpu]
+        share = self._share(routing.layer, pairs)
+        ids = [routing.layer * host.layout.per_layer + expert for expert in share.on_cpu]
         host.store.acquire(ids)
         arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
-        work = self._cpu_thread.submit(lambda: host.compute.compute_some(*arguments))
+        start = time.perf_counter()
+        work = self._cpu_thread.submit(
+            lambda: (host.compute.compute_some(*arguments), time.perf_counter() - start)
+        )
         try:
             seed = partial(host.seed, routing.layer, pairs.chosen)
             self._stream.run(
-                routing.layer, pairs.group(on_cpu), staging, pairs.upload, compute, seed
+                routing.layer, pairs.group(share.on_cpu), staging, pairs.upload, compute, seed
             )
+            bus_seconds = time.perf_counter() - start
         finally:
             work.exception()  # waits
             host.store.release(ids)
-        if count := work.result():
+        count, cpu_seconds = work.result()
+        self._sharing.record(share, cpu_seconds, bus_seconds)
+        if count:
             last = results.slice(results.rows - count, count)
             gpu.copy(gpu.stream, last.address, self._cpu_results, 4 * count * u.width)
         pairs.add(launch, total, results, scale, 0, results.rows)
 
-    def _share(self, layer: int, pairs: Pairs) -> list[int]:
+    def _share(self, layer: int, pairs: Pairs) -> Share:
         cache, split = self._host.cache, self._link.service.split
-        first = layer * len(pairs.counts)
-        places = np.frombuffer(cache.places(), np.uint8, len(pairs.counts), first)
-        return share_with_cpu(
+        places = np.frombuffer(cache.places(layer), np.uint8)
+        return self._sharing.share(
             np.where(places == ONLY_IN_RAM, pairs.counts, 0),
             from_disk=int(np.count_nonzero(pairs.counts[places == 0])),
             bus_over_cpu=split.bus_rate / split.cpu_rate,
-            most_experts=cache.spare_holds(first),
+            most_experts=cache.spare_holds(layer * len(places)),
             upload_share=self._link.upload_share,
         )
