@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class Runner:
 
     def step(self, feeds: list[Feed], draws: list[Draw]) -> list[int]:
         """Reads at most MAX_ROWS tokens in all, and draws the one that follows each feed."""
-        last_rows = (np.cumsum([len(feed.tokens) for feed in feeds]) - 1).tolist()
+        last_rows = [end - 1 for end in accumulate(len(feed.tokens) for feed in feeds)]
         assert last_rows[-1] < MAX_ROWS
         for feed in feeds:
             self.sequences.make_room(feed.sequence, len(feed.tokens))

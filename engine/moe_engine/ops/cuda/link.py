@@ -15,6 +15,9 @@ from moe_engine.protocol import EngineSettings
 TIMEOUT_SECONDS = 30  # that either side waits for the other within a layer
 # Of a step's time. More would delay the uploads that the step is waiting for.
 BACKGROUND_BUS_SHARE = 0.5
+# A step's uploads count this many times against that share, since a promotion that gets in their
+# way costs more than the misses that it saves. On an H200, 2 and 3 decode 2% faster than 1.
+UPLOAD_WEIGHT = 2
 IDLE_MOVE_BYTES = 64 << 20
 
 
@@ -66,7 +69,7 @@ class Link:
             self.service.bus_bytes - self._uploaded_bytes,
             self.service.bus_bytes,
         )
-        return self._plan(budget - uploaded, budget)
+        return self._plan(budget - UPLOAD_WEIGHT * uploaded, budget)
 
     def start_moves(self, moves: list[tuple[bool, Copy]]) -> None:
         for downwards, copy in moves:

@@ -53,8 +53,10 @@ class GraphRunner(Runner):
         self._cuda, self._gpu, self._link, self._ram = ops, ops.launch.gpu, link, ram
         nbytes = MAX_ROWS * (DRAW.size + 4 * model.hidden + table_bytes(1, pages_for(context)))
         self._inputs = vram.allocate("scratch", nbytes).address
-        self._staged = view(ram.allocate("runtime", nbytes).address, np.uint8, nbytes)
+        self._staging = ram.allocate("runtime", nbytes).address
+        self._staged = view(self._staging, np.uint8, nbytes).data
         self._tokens = ram.allocate("runtime", 4 * MAX_ROWS)
+        self._drawn = view(self._tokens.address, np.int32, MAX_ROWS).data
         self._draws = DrawPacker(vram)
         self._graphs: dict[tuple[Program, int], Graph] = {}
         self._workspace: list[int] = []
@@ -96,7 +98,7 @@ class GraphRunner(Runner):
         self._stage(self._draws.pack([draw]))
         self._sample(self._results[0].slice(row, 1), self._workspace)
         self._gpu.synchronize(self._gpu.stream)
-        return int(view(self._tokens.address, np.int32, 1)[0])
+        return self._drawn[0]
 
     def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
         self._link.settle()  # a pass needs the RAM slots that moves hold
@@ -126,12 +128,11 @@ class GraphRunner(Runner):
             gpu.synchronize(gpu.stream)
         if whole:
             self._step_seconds += 0.1 * (min(time.perf_counter() - start, 0.1) - self._step_seconds)
-        drawn = view(self._tokens.address, np.int32, rows)
-        return [int(drawn[row]) for row in draws]
+        return [self._drawn[row] for row in draws]
 
     def _stage(self, inputs: bytes) -> None:
-        self._staged[: len(inputs)] = np.frombuffer(inputs, np.uint8)
-        self._gpu.copy(self._gpu.stream, self._inputs, self._staged.ctypes.data, len(inputs))
+        self._staged[: len(inputs)] = inputs
+        self._gpu.copy(self._gpu.stream, self._inputs, self._staging, len(inputs))
 
     def _sample(self, logits: Tensor, workspace: list[int]) -> None:
         launch_sampler(self._cuda, logits, workspace, self._inputs, self._tokens.gpu_address)
