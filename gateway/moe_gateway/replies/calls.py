@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from io import StringIO
 
 from moe_gateway.replies.events import CallArguments, CallEnd, CallStart, ReplyEvent
 from moe_gateway.replies.schemas import Tool, violation
@@ -23,24 +24,22 @@ class CallWriter:
         self._events = events
         self._index = -1
         self._name = ""
-        self._parts: list[str] = []
-        self._size = 0
+        self._members = StringIO()
         self._announced = False
 
     def begin(self, name: str) -> None:
-        self._name, self._parts, self._size, self._announced = name, ["{"], 0, False
+        self._name, self._members, self._announced = name, StringIO(), False
 
     def write(self, members: str) -> None:
         """More of the JSON between the arguments' outer braces."""
-        self._parts.append(members)
-        self._size += len(members)
+        self._members.write(members)
         if self._announced:
             self._events.append(CallArguments(self._index, members))
-        elif self._size >= _ANNOUNCE_CHARS and not self.drafting:
+        elif self._members.tell() >= _ANNOUNCE_CHARS and not self.drafting:
             self._announce()
 
     def end(self) -> None:
-        arguments = "".join(self._parts) + "}"
+        arguments = "{" + self._members.getvalue() + "}"
         if self.drafting:
             self.drafts.append((self._name, arguments[1:-1]))
             return
@@ -63,4 +62,4 @@ class CallWriter:
         self._announced = True
         self._index += 1
         self._events.append(CallStart(self._index, self._name))
-        self._events.append(CallArguments(self._index, "".join(self._parts)))
+        self._events.append(CallArguments(self._index, "{" + self._members.getvalue()))

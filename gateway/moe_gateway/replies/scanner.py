@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Generator
+from io import StringIO
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Scanner:
         self._cursor = 0
         self._start = 0  # the position of `_text` in the whole
         self._mark: int | None = None  # in `_text`
-        self._marked: list[str] = []  # what lies between the mark and `_text`
+        self._marked = StringIO()  # what lies between the mark and `_text`
         self._closed = False
         self.cut_off = False
 
@@ -43,7 +44,7 @@ class Scanner:
 
     def feed(self, text: str) -> None:
         if self._mark is not None:
-            self._marked.append(self._text[self._mark : self._cursor])
+            self._marked.write(self._text[self._mark : self._cursor])
             self._mark = 0
         self._start += self._cursor
         self._text, self._cursor = self._text[self._cursor :] + text, 0
@@ -52,15 +53,15 @@ class Scanner:
         self._closed, self.cut_off = True, cut_off
 
     def mark(self) -> None:
-        self._mark, self._marked = self._cursor, []
+        self._mark, self._marked = self._cursor, StringIO()
 
     def unmark(self) -> None:
-        self._mark, self._marked = None, []
+        self._mark, self._marked = None, StringIO()
 
     def rewind(self) -> str:
         """Goes back to the mark, and returns what was read since."""
         assert self._mark is not None
-        earlier = "".join(self._marked)
+        earlier = self._marked.getvalue()
         read = earlier + self._text[self._mark : self._cursor]
         if earlier:
             self._text = earlier + self._text

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from io import StringIO
 
 from moe_gateway.replies.loose_json import LooseJson, dump, load
 from moe_gateway.replies.parameters import Parameters, type_name
@@ -61,16 +62,15 @@ class ValueWriter:
         self._types = parameters.types(key)
         self._allows = partial(parameters.allows, key)
         self._write = write
-        self._parts: list[str] = []
-        self._size = 0
+        self._text = StringIO()
         self._is_string = False
         self._nested: _Nested | None = None
 
     def add(self, text: str) -> None:
-        self._parts.append(text)
-        held, self._size = self._size, self._size + len(text)
-        if held <= _HOLD_CHARS < self._size:
-            text = "".join(self._parts)
+        held = self._text.tell()
+        self._text.write(text)
+        if held <= _HOLD_CHARS < self._text.tell():
+            text = self._text.getvalue()
             kind = {"[": "array", "{": "object"}.get(text[:_HOLD_CHARS].lstrip()[:1])
             if kind in self._types:
                 # With a string allowed too, only the whole text tells which it is.
@@ -85,7 +85,7 @@ class ValueWriter:
 
     def finish(self) -> str:
         """Returns the text."""
-        text = "".join(self._parts)
+        text = self._text.getvalue()
         if self._is_string:
             self._write('"')
         elif self._nested:
@@ -102,7 +102,7 @@ class _Nested:
     def __init__(self, key: str, write: Callable[[str], None]) -> None:
         self._key = key
         self._write = write
-        self._sent: list[str] = []
+        self._sent = StringIO()
         self._reading = True
         self._scanner = Scanner()
         self._json = LooseJson(self._scanner, self._send)
@@ -116,11 +116,11 @@ class _Nested:
 
     def finish(self, converted: str) -> None:
         self._send(self._json.closers)
-        if json.loads("".join(self._sent)) != json.loads(converted):
+        if json.loads(self._sent.getvalue()) != json.loads(converted):
             self._write(", " + self._key + converted)
 
     def _send(self, text: str) -> None:
-        self._sent.append(text)
+        self._sent.write(text)
         self._write(text)
 
     def _read(self) -> Wait[None]:

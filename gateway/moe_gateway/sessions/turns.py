@@ -17,7 +17,7 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
     tokens: bytes  # int32, from the turn's first token up to its end token
 
     @classmethod
-    def of(cls, scope: str, outline: Outline, reasoning: str, tokens: list[int]) -> "Turn":
+    def of(cls, scope: str, outline: Outline, reasoning: str, tokens: Iterable[int]) -> "Turn":
         """`outline` ends with the turn."""
         *_, place = _places(scope, outline)
         return cls(place, _reasoning_digest(reasoning), array("i", tokens).tobytes())

@@ -1,6 +1,7 @@
 """One request, as its session sees it."""
 
 import time
+from array import array
 
 import msgspec
 
@@ -36,7 +37,7 @@ class Visit:
         self.request = msgspec.structs.replace(plan.request, owner=owner)
         self._usage = Usage(prompt_tokens=len(plan.request.prompt))
         self._arrived_at, self._started, self._read = time.monotonic(), False, 0
-        self._tokens: list[int] = []
+        self._tokens = array("i")
         self._reasoning: list[str] = []
         self._text: list[str] = []
         self._calls: list[Call] = []
@@ -92,7 +93,7 @@ class Visit:
         turn = None
         if self._can_return(reply):
             sampled = self._tokens[: -1 if self._tokens[-1] in self._end_tokens else None]
-            tokens = self._plan.request.prompt[self._plan.turn_start :] + sampled
+            tokens = array("i", self._plan.request.prompt[self._plan.turn_start :]) + sampled
             turn = Turn.of(session.scope, outline, "".join(self._reasoning), tokens)
         session.used_at = time.time()
         session.requests += 1
