@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.gauges import Peaks, VramGauge
 from benchmarks.profile.cgroup import MemoryCgroup
+from moe_engine.cgroups import memory_groups
 
 
 class Confined:
@@ -22,7 +23,9 @@ class Confined:
             self._cgroup = MemoryCgroup(ram_bytes)
             command = self._cgroup.around(command)
         except OSError as error:
-            self._notes["no_cgroup"] = f"RAM is not capped, and its peak is RSS: {error}"
+            limit = min(filter(None, (group.limit() for group in memory_groups())), default=0)
+            cap = f"capped at {limit >> 20} MiB by the benchmark's own" if limit else "not capped"
+            self._notes["no_cgroup"] = f"RAM is {cap}, and its peak is RSS: {error}"
         vram = VramGauge()
         self.process = subprocess.Popen(command, **popen)
         self._root = psutil.Process(self.process.pid)
