@@ -1,13 +1,17 @@
 """What sets gpt-oss and dense models apart, through the tiers. tests/agreement has their logits."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Q
 
+from benchmarks.standin.blueprint import Blueprint, Tensor
 from benchmarks.standin.variants import VARIANTS
-from benchmarks.standin.writer import write_standin
+from benchmarks.standin.writer import write_header, write_standin
 from moe_engine.batch import Feed
+from moe_engine.gguf_file import read_gguf
 from moe_engine.memory.base import MIB
 from moe_engine.sampling import Draw
 from tests.agreement.closeness import EXACT, assert_exact, position_errors
@@ -85,6 +89,41 @@ def test_a_dense_model_drafts_alike_on_each_back_end(tiny_model, tuned_backend):
             assert runner.draft(sequence, 5, 1)
             results.append(runner.logits(0))
     assert relative_error(*results) < 0.05
+
+
+def with_stacked_rows(source, path, stacks):
+    """A copy in which, in each block, tensors are joined as llama.cpp's converter joins them."""
+    file, data = read_gguf(source), source.read_bytes()
+    tensors = {
+        t.name: (Tensor(t.name, t.shape, Q(t.format.id)), data[t.offset : t.offset + t.nbytes])
+        for t in file.tensors.values()
+    }
+    for (whole, parts), name in itertools.product(stacks.items(), file.tensors):
+        if f".{parts[0]}." in name:
+            shapes, blocks = zip(
+                *(tensors.pop(name.replace(parts[0], p)) for p in parts), strict=True
+            )
+            shape = sum(t.shape[0] for t in shapes), *shapes[0].shape[1:]
+            joined = Tensor(name.replace(parts[0], whole), shape, shapes[0].type)
+            tensors[joined.name] = joined, b"".join(blocks)
+    assert len(tensors) < len(file.tensors)
+    fields = {k: v for k, v in file.metadata.items() if k != "general.architecture"}
+    write_header(path, Blueprint(file.architecture, fields, [t for t, _ in tensors.values()]))
+    with path.open("ab") as out:
+        for _, blocks in tensors.values():
+            out.write(bytes(-out.tell() % 32) + blocks)
+    return path
+
+
+@variants
+def test_matrices_that_the_file_joins_give_the_same_bits(tiny_model, tmp_path, variant):
+    stacks = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    }
+    joined = with_stacked_rows(tiny_model(variant), tmp_path / "model.gguf", stacks)
+    assert np.array_equal(logits(joined, TOKENS[:12]), logits(tiny_model(variant), TOKENS[:12]))
 
 
 def with_rope(folder, variant, **scaling):

@@ -27,11 +27,9 @@ class SelfAttention:
     ) -> None:
         w, hidden, dim, name = model.weights, model.hidden, model.head_dim, f"blk.{index}.attn"
         queries, keys = model.heads * dim, model.kv_heads * dim
-        model.require(f"{name}_qkv.weight" not in model.file.tensors, "fused attention matrices")
         self._norm = w.floats(f"{name}_norm.weight", hidden)
-        self._q = w.matrix(f"{name}_q.weight", (1 + gated) * queries, hidden)
-        self._k = w.matrix(f"{name}_k.weight", keys, hidden)
-        self._v = w.matrix(f"{name}_v.weight", keys, hidden)
+        rows = {"attn_q": (1 + gated) * queries, "attn_k": keys, "attn_v": keys}
+        self._q, self._k, self._v = w.stacked(f"blk.{index}", "attn_qkv", hidden, **rows)
         self._output = w.matrix(f"{name}_output.weight", hidden, queries)
         self._residual_scale = residual_scale
         frequencies, magnitude = model.rope

@@ -20,7 +20,7 @@ class Qwen35Moe(Model):
         super().__init__(file, layers, read_size(file, key))
 
     def build_layer(self, index: int) -> tuple[Mixer, FeedForward]:
-        attends = (index + 1) % self.size("full_attention_interval", 4) == 0
+        attends = f"blk.{index}.attn_output.weight" in self.file.tensors
         mix = self._attention(index) if attends else self._delta_net(f"blk.{index}")
         return mix, self._experts(index)
 
@@ -43,10 +43,8 @@ class Qwen35Moe(Model):
         values, channels = value_heads * DELTA_DIM, (2 * key_heads + value_heads) * DELTA_DIM
         norm = w.floats(f"{name}.attn_norm.weight", hidden)
         inputs = (
-            w.matrix(f"{name}.ssm_alpha.weight", value_heads, hidden),
-            w.matrix(f"{name}.ssm_beta.weight", value_heads, hidden),
-            w.matrix(f"{name}.attn_qkv.weight", channels, hidden),
-            w.matrix(f"{name}.attn_gate.weight", values, hidden),
+            *w.stacked(name, "ssm_beta_alpha", hidden, ssm_beta=value_heads, ssm_alpha=value_heads),
+            *w.stacked(name, "attn_qkv_gate", hidden, attn_qkv=channels, attn_gate=values),
         )
         convolution = Convolution(
             w.floats(f"{name}.ssm_conv1d.weight", CONV_TAPS, rows=channels),
@@ -64,7 +62,7 @@ class Qwen35Moe(Model):
         output = w.matrix(f"{name}.ssm_out.weight", hidden, values)
 
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
-            alpha, beta, qkv, gate = ops.linear(ops.norm(x, norm, self.epsilon), *inputs)
+            beta, alpha, qkv, gate = ops.linear(ops.norm(x, norm, self.epsilon), *inputs)
             mixed = ops.delta_rule(ops.convolve(qkv, convolution, tile), alpha, beta, rule, tile)
             ops.add_linear(x, ops.norm(mixed, head_norm, self.epsilon, gate), output)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,24 @@ class Weights:
         bias = self.floats(bias_name, rows) if bias_name in self._file.tensors else None
         return self._declare(Matrix(info.format, rows, width, bias=bias), info)
 
+    def stacked(self, block: str, name: str, width: int, **rows: int) -> list[Matrix]:
+        """Matrices of one input. A file has each under its own name, or their rows in this order
+        in the one tensor `name`."""
+        if f"{block}.{name}.weight" not in self._file.tensors:
+            return [self.matrix(f"{block}.{own}.weight", n, width) for own, n in rows.items()]
+        whole = self.matrix(f"{block}.{name}.weight", sum(rows.values()), width)
+        info, biases = self._sources.pop(whole), whole.bias and self._sources.pop(whole.bias)
+        assert isinstance(info, TensorInfo)
+        parts, first = [], 0
+        for count in rows.values():
+            bias = None
+            if isinstance(biases, TensorInfo):
+                bias = self._declare(Matrix(F32, 1, count), _piece(biases, first, 1, count))
+            part = Matrix(info.format, count, width, bias=bias)
+            parts.append(self._declare(part, _piece(info, first * width, count, width)))
+            first += count
+        return parts
+
     def floats(self, name: str, width: int, rows: int = 1) -> Matrix:
         """A small tensor that ops take as F32, however it is stored."""
         return self._declare(Matrix(F32, rows, width), self._file.tensor(name, rows, width))
@@ -80,6 +99,10 @@ class Weights:
 def load_tensor(disk: Disk, info: TensorInfo, memory: Memory, address: int) -> None:
     for offset, piece in disk.read([(info.offset, info.nbytes)]):
         memory.write(address + offset - info.offset, piece)
+
+
+def _piece(info: TensorInfo, skipped_weights: int, *shape: int) -> TensorInfo:
+    return replace(info, shape=shape, offset=info.offset + info.format.row_bytes(skipped_weights))
 
 
 def _as_floats(disk: Disk, cpu: Any, info: TensorInfo) -> NDArray[np.float32]:
