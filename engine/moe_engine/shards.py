@@ -13,6 +13,10 @@ SHARD_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCI
 # A model's offsets count from a multiple of this in each shard. reader.h repeats it.
 SHARD_STRIDE = 1 << 44
 _MOST_LINKS = 40
+# What is published beside a model: vision projectors, importance matrices and draft models.
+_COMPANION = re.compile(
+    r"(?i:mmproj|imatrix(?!.*[-._]i?q\d))|(?:^|/)(?:mtp|eagle3|dflash|dspark)-[^/]*$"
+)
 
 
 def whole_name(name: str) -> str:
@@ -25,7 +29,7 @@ def model_name(path: Path) -> str:
 
 
 def is_model_name(name: str) -> bool:
-    return name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name.lower())
+    return name.lower().endswith(".gguf") and not _COMPANION.search(name)
 
 
 def link_chain(path: Path) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.models import build_model
 from moe_engine.shards import model_name, whole_name
+from moe_engine.vocabulary import Vocabulary
 from moe_gateway.catalogue import choose_files
 from moe_gateway.config.sizes import format_size
 from moe_gateway.starter.download import RemoteFile, bytes_left, fetch, fetch_start, lock
@@ -55,7 +56,8 @@ def outline(files: Listing, folder: Path) -> Path:
         fetch_start(url, file, folder, HEADER_BYTES, hub.get_token()) for url, file in files.items()
     )
     try:
-        build_model(read_gguf(first))
+        build_model(model := read_gguf(first))
+        Vocabulary.from_gguf(model)
     except UserError as error:
         raise UserError(str(error).replace(f"{folder}/", "")) from None
     return first

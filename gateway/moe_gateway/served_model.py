@@ -73,7 +73,14 @@ def load_model(path: Path, settings: Settings) -> ServedModel:
     """Keeps nothing of the header, whose string lists take tens of megabytes."""
     file = read_metadata(path) if settings.engine.url else read_gguf(path)
     architecture = file.architecture
-    tokenizer = Tokenizer(Vocabulary.from_gguf(file))
+    try:
+        tokenizer = Tokenizer(Vocabulary.from_gguf(file))
+    except UserError:
+        if not settings.engine.url:  # a foreign tokenizer is mostly the sign of a foreign model
+            from moe_engine.models import check_supported
+
+            check_supported(file)
+        raise
     shown = Path(os.fsencode(path).decode(errors="replace"))
     overrides = settings.sampling.model_dump(exclude_none=True)
     return ServedModel(

@@ -9,6 +9,8 @@ import pytest
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.models import build_model
+from moe_gateway.config.settings import Settings
+from moe_gateway.served_model import load_model
 
 
 def text(value):
@@ -51,6 +53,7 @@ def refusal(path):
         ),
         (header(), "general.architecture"),
         (header(tensors=[tensor([256], kind=19)]), "IQ1_S"),
+        (header(tensors=[tensor([256], kind=43)]), "F8_E4M3"),
         (header(tensors=[tensor([100], kind=12)]), "impossible shape"),
         (header(tensors=[tensor([2**40, 2**40])]), "cut short"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "claims"),
@@ -94,6 +97,28 @@ def test_keys_that_contradict_the_tensors(tiny_model, key, value, cause):
     file.metadata[f"granitemoe.{key}"] = value
     with pytest.raises(UserError, match=cause):
         build_model(file)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda f: f.tensors.update({"output.scale": f.tensors["output_norm.weight"]}), "a scale"),
+        (lambda f: f.metadata.update({"prism.hadamard.version": 1}), "Hadamard"),
+        (lambda f: [f.tensors.pop(n) for n in [*f.tensors] if "blk.0." in n], "only a draft head"),
+    ],
+)
+def test_files_of_a_supported_architecture_that_are_not_plain_models(tiny_model, change, cause):
+    change(file := read_gguf(tiny_model("dense")))
+    with pytest.raises(UserError, match=cause):
+        build_model(file)
+
+
+def test_a_foreign_model_is_refused_for_its_architecture_and_not_its_tokenizer(tmp_path):
+    for architecture, cause in ((b"gemma3", "'gemma3'; .*qwen3moe"), (b"qwen35", "tokenizer")):
+        keys = {b"general.architecture": architecture, b"tokenizer.ggml.model": b"llama"}
+        (path := tmp_path / "m.gguf").write_bytes(header([string_key(*k) for k in keys.items()]))
+        with pytest.raises(UserError, match=cause):
+            load_model(path, Settings())
 
 
 def test_damaged_headers_never_crash(tiny_model, tmp_path):

@@ -38,7 +38,7 @@ def refusal(path):
 
 def test_any_shard_the_folder_and_a_link_mean_the_whole_model(shards, tiny_model, tmp_path):
     folder, expected = shards[0].parent, contents(tiny_model("granite"))
-    for stray in ("README.md", "mmproj-F16.gguf", f"._{shards[0].name}"):
+    for stray in ("README.md", "mmproj-F16.gguf", "mtp-m-Q8_0.gguf", f"._{shards[0].name}"):
         (folder / stray).write_text("other")
     (link := tmp_path / "model.gguf").symlink_to(shards[1])
     for given in (*shards, folder, link):

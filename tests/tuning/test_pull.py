@@ -102,9 +102,11 @@ def test_a_large_model_that_cannot_be_served_is_refused_early(hub, ctl, tiny_mod
     hub.repositories["a/b"] = {
         "m-F16.gguf": good,
         "m-Q8_0.gguf": good.replace(b"itemoe", b"iteabc"),
+        "m-Q4_0.gguf": good.replace(b"refact", b"tekken"),
     }
     refusal = ctl("pull", "a/b:q8_0", fails=True)
     assert refusal.startswith("moe-ctl: m-Q8_0.gguf has the unsupported architecture")
+    assert "unsupported pre-tokenizer 'tekken'" in ctl("pull", "a/b:q4_0", fails=True)
     assert not kept()
     ctl("pull", "a/b:f16")
     assert kept() == ["m-F16.gguf"]
@@ -176,3 +178,13 @@ def test_names(name, files):
     else:
         with pytest.raises(UserError, match=files):
             catalogue.choose_files(repository, FILES, quant)
+
+
+@pytest.mark.parametrize("model", ["M-Q8_0.gguf", "M-Imatrix-MTP-Q8_0.gguf", "mtp-on/M-Q8_0.gguf"])
+def test_what_is_published_beside_a_model_is_no_model(model):
+    drafts = ["eagle3-M-Q8_0.gguf", "dflash-M-Q8_0.gguf", "MTP/mtp-M-Q4_K_M.gguf"]
+    files = [*drafts, "M-Q8_0.imatrix.gguf", "imatrix_M.gguf", model]
+    for quant in ("", "Q8_0"):
+        assert catalogue.choose_files("a/b", files, quant) == [model]
+    with pytest.raises(UserError, match=r"has no Q4_K_M; .* one of Q8_0$"):
+        catalogue.choose_files("a/b", files, "Q4_K_M")

@@ -25,12 +25,28 @@ ARCHITECTURES: dict[str, Callable[[GgufFile], Model]] = {
 }
 
 
-def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model:
+def check_supported(file: GgufFile) -> None:
     if file.architecture not in ARCHITECTURES:
         raise UserError(
             f"{file.path} has the unsupported architecture {file.architecture!r}; choose a model "
             f"of one of these: {', '.join(ARCHITECTURES)}"
         )
+    # These two would load, and then write nonsense.
+    plain = "which is not supported; choose a file that was quantised from the BF16 model"
+    if scale := next((name for name in file.tensors if name.endswith(".scale")), None):
+        raise UserError(f"{file.path} keeps a scale apart from its weights ({scale!r}), {plain}")
+    if "prism.hadamard.version" in file.metadata:
+        raise UserError(f"{file.path} has its weights under a Hadamard rotation, {plain}")
+    blocks = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+    if "0" not in blocks and any(".nextn." in name for name in file.tensors):
+        raise UserError(
+            f"{file.path} is only a draft head (MTP), not a whole model; give the larger .gguf "
+            "file from the same repository"
+        )
+
+
+def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model:
+    check_supported(file)
     settings = settings or EngineSettings(model_path=str(file.path))
     if used := settings.experts_used:
         own = read_size(file, "expert_used_count", 1)
