@@ -8,17 +8,15 @@ from collections.abc import Callable
 from moe_engine.errors import UserError
 from moe_engine.protocol import (
     MAX_TOP_LOGPROBS,
-    Event,
     Finished,
     FinishReason,
     Generate,
     Progress,
+    Send,
     Token,
 )
 from moe_engine.sampling import NO_TOKEN, Draw, Logits, Sampler, log_probabilities
 from moe_engine.steering import Steering
-
-Send = Callable[[Event], None]
 
 
 def check_request(request: Generate, vocab: int, context: int) -> None:

@@ -9,6 +9,7 @@ checkpoints and exits.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
 import msgspec
@@ -329,6 +330,7 @@ Command = Load | Configure | Trace | Generate | Cancel | GetStats | GetHoldings 
 Event = (
     Loading | Ready | Configured | Routing | Fatal | Progress | Token | Finished | Stats | Holdings
 )
+Send = Callable[[Event], None]
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M")

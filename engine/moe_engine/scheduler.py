@@ -13,7 +13,7 @@ from moe_engine.checkpoints.cache import PromptCache
 from moe_engine.checkpoints.report import holdings, prompt_stats
 from moe_engine.checkpoints.saver import Saver
 from moe_engine.errors import UserError
-from moe_engine.generation import Generation, Send, check_request
+from moe_engine.generation import Generation, check_request
 from moe_engine.loader import Engine
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.planner import SMALLEST_PASS, grammar_bytes, pass_scratch_bytes
@@ -27,6 +27,7 @@ from moe_engine.protocol import (
     Generate,
     GetHoldings,
     GetStats,
+    Send,
     Stats,
     Trace,
 )

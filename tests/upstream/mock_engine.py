@@ -17,7 +17,8 @@ CONTEXT = 30_000
 SAMPLING = "temperature top_k top_p min_p presence_penalty frequency_penalty ignore_eos logit_bias"
 FIELDS = {
     "/v1/completions": f"""{SAMPLING} model prompt max_tokens stream stream_options seed logprobs
-        return_token_ids return_tokens_as_token_ids stop_token_ids repetition_penalty cache_salt""",
+        return_token_ids return_tokens_as_token_ids stop_token_ids repetition_penalty cache_salt
+        allowed_token_ids""",
     "/generate": "input_ids sampling_params stream return_logprob top_logprobs_num extra_key",
     "sampling_params": f"{SAMPLING} max_new_tokens stop_token_ids repetition_penalty sampling_seed",
     "/completion": f"""{SAMPLING} prompt n_predict stream cache_prompt return_tokens seed n_probs
@@ -27,10 +28,12 @@ ROUTES = {"vllm": "/v1/completions", "sglang": "/generate", "llamacpp": "/comple
 
 
 class MockEngine(ThreadingHTTPServer):
-    def __init__(self, model, kind):
+    def __init__(self, model, kind, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         self.tokenizer = Tokenizer(Vocabulary.from_gguf(read_metadata(model)))
-        self.kind, self.url = kind, f"http://127.0.0.1:{self.server_port}"
+        self.kind, self.url = kind, f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.models, self.key, self.token_shift, self.loading = ["served"], None, 0, False
         self.will_say("")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -42,18 +45,19 @@ class MockEngine(ThreadingHTTPServer):
     def handle_error(self, *_):
         """The gateway hangs up on a reply that it does not want."""
 
-    def will_say(self, text, then=None, status=None, incremental=False, obeys=True):
+    def will_say(self, text, then=None, status=None, incremental=False, obeys=True, logprob=-0.5):
         """`then` is "hang", "close", or a line to send in place of the ending."""
         self.text, self.then, self.status = text, then, status
-        self.incremental, self.obeys = incremental, obeys
+        self.incremental, self.obeys, self.logprob = incremental, obeys, logprob
         self.requests, self.hung_up, self.previous = [], threading.Event(), []
 
-    def sample(self, prompt, most, bias):
+    def sample(self, prompt, most, bias, allowed=()):
         script = self.tokenizer.encode(self.text, special=True)
         said = max(n for n in range(len(script) + 1) if not n or prompt[-n:] == script[:n])
         eos = self.tokenizer.vocabulary.eos
         tokens = script[said:] + ([] if self.then else [eos])
         favoured = [int(token) for token, value in dict(bias or {}).items() if value == 100]
+        favoured = allowed or favoured
         if favoured and self.obeys and tokens[0] not in favoured:
             tokens = [next((t for t in (eos, *b'"}1') if t in favoured), favoured[-1])]
         cached = len(self.previous) if prompt[: len(self.previous)] == self.previous else 0
@@ -104,12 +108,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _vllm(self, body):
         tokens, finish, cached = self.server.sample(
-            body["prompt"], body["max_tokens"], body.get("logit_bias")
+            body["prompt"],
+            body["max_tokens"],
+            body.get("logit_bias"),
+            body.get("allowed_token_ids"),
         )
         for at in range(0, len(tokens), 3):
             part = tokens[at : at + 3]
-            top = [{f"token_id:{t}": -0.5, "token_id:0": -0.25} for t in part]
-            table = {"token_logprobs": [-0.5] * len(part), "top_logprobs": top}
+            logprob = self.server.logprob
+            top = [logprob and {f"token_id:{t}": logprob, "token_id:0": -0.25} for t in part]
+            table = {"token_logprobs": [logprob] * len(part), "top_logprobs": top}
             choice = {
                 "text": self.server.tokenizer.decode(part),
                 "token_ids": part,
@@ -131,7 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
             count = len(tokens[: at + 3])
             meta = {"completion_tokens": count, "cached_tokens": cached, "finish_reason": ending}
             if body["return_logprob"]:
-                meta["output_token_logprobs"] = [[-0.5, t, None] for t in part]
+                meta["output_token_logprobs"] = [[self.server.logprob, t, None] for t in part]
                 meta["output_top_logprobs"] = [[[-0.25, 0, None]] for _ in part]
             yield {"output_ids": part, "meta_info": meta}
 
@@ -145,7 +153,8 @@ class _Handler(BaseHTTPRequestHandler):
             held.append(token)
             if "\ufffd" in (text := self.server.tokenizer.decode(held)):
                 continue
-            row = {"id": token, "logprob": -0.5, "top_logprobs": [{"id": 0, "logprob": -0.25}]}
+            top = [{"id": 0, "logprob": -0.25}]
+            row = {"id": token, "logprob": self.server.logprob, "top_logprobs": top}
             event = {"stop": False, "content": text, "tokens": [token], "tokens_predicted": count}
             yield event | ({"completion_probabilities": [row]} if body["n_probs"] else {})
             held = []

@@ -81,6 +81,22 @@ def test_sampling_is_passed_on_and_keys_do_not_share_a_cache(pair):
         assert first[salt] != second[salt]
 
 
+def test_a_repeat_penalty_over_no_tokens_is_off(pair):
+    engine, gateway = pair
+    engine.will_say("OK")
+    for window in (64, 0):
+        gateway.ask(CHAT, repeat_penalty=1.5, repeat_last_n=window)
+    sent = [body.get("sampling_params", body) for body in engine.requests]
+    assert [s.get("repeat_penalty", s.get("repetition_penalty")) for s in sent] == [1.5, 1]
+
+
+def test_a_null_logprob_does_not_fail_the_reply(pair):
+    engine, gateway = pair
+    engine.will_say("ab", logprob=None)
+    (choice,) = gateway.ask("/v1/completions", logprobs=1)["choices"]
+    assert (choice["text"], choice["logprobs"]["token_logprobs"]) == ("ab", [-9999] * 2)
+
+
 def test_lengths_and_logprobs(pair):
     engine, gateway = pair
     engine.will_say("abcdefgh")
@@ -128,8 +144,19 @@ def test_a_model_that_leaves_its_schema_is_brought_back(pair):
     engine.will_say(THOUGHT + '{"path": "a.py", "lines": many}')
     reply = json.loads(message(gateway, response_format=JSON_REPLY, max_tokens=60)["content"])
     assert reply["path"] == "a.py" and isinstance(reply["lines"], int)
+    if engine.kind == "vllm":  # with speculative decoding, it refuses any bias
+        assert not any("logit_bias" in body for body in engine.requests)
     engine.will_say(engine.text, obeys=False)
-    assert "ignores logit_bias" in gateway.post(CHAT, response_format=JSON_REPLY).text
+    field = "allowed_token_ids" if engine.kind == "vllm" else "logit_bias"
+    assert f"ignores {field}" in gateway.post(CHAT, response_format=JSON_REPLY).text
+
+
+def test_a_banned_token_stays_banned_when_the_model_is_brought_back(pair):
+    engine, gateway = pair
+    engine.will_say(THOUGHT + '{"path": "a.py", "lines": many}')
+    banned = {str(engine.tokenizer.encode("1")[0]): False}
+    reply = message(gateway, response_format=JSON_REPLY, logit_bias=banned, max_tokens=60)
+    assert '"lines":' in reply["content"] and "1" not in reply["content"]
 
 
 @pytest.mark.parametrize(

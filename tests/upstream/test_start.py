@@ -1,6 +1,9 @@
 """Starting on an upstream engine: its address, its model and the header."""
 
 import asyncio
+import shutil
+import ssl
+import subprocess
 
 import pytest
 
@@ -74,6 +77,24 @@ def test_an_upstream_that_is_loading_is_waited_for(engine, monkeypatch):
     monkeypatch.setattr(handshake, "RETRY_SECONDS", 0)
     engine.loading = True
     assert shake(engine, lambda _: setattr(engine, "loading", False))[1].notes == []
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_is_verified_and_its_faults_are_clean_errors(text_model, tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=mock -addext "
+    command += "subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with MockEngine(text_model, "vllm", tls) as engine:
+        with pytest.raises(UserError, match="certificate verify failed"):
+            shake(engine)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert shake(engine)[1].notes == []
+        tls.verify_mode = ssl.CERT_REQUIRED  # TLS 1.3 says so only after the handshake
+        with pytest.raises(UserError, match="broke the connection"):
+            shake(engine)
 
 
 def test_only_the_header_is_fetched_and_only_once(home, hub, tiny_model, monkeypatch):

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a pool that nothing here uses
@@ -20,8 +20,6 @@ from moe_gateway.relay.handshake import shake_hands
 from moe_gateway.relay.link import Link
 from moe_gateway.relay.reply import Backend, RelayedReply
 
-Send = Callable[[protocol.Event], None]
-
 
 async def _commands(reader: asyncio.StreamReader) -> AsyncIterator[protocol.Command]:
     decoder = protocol.Decoder[protocol.Command](protocol.Command)
@@ -31,7 +29,7 @@ async def _commands(reader: asyncio.StreamReader) -> AsyncIterator[protocol.Comm
                 yield command
 
 
-async def _load(settings: protocol.EngineSettings, send: Send) -> Backend | None:
+async def _load(settings: protocol.EngineSettings, send: protocol.Send) -> Backend | None:
     assert settings.upstream
     try:
         vocabulary = Vocabulary.from_gguf(read_metadata(Path(settings.model_path)))

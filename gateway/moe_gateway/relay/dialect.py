@@ -1,6 +1,8 @@
 """What the relay needs of a serving engine's API: token ids in, token ids out."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -9,6 +11,8 @@ import msgspec
 from moe_engine.protocol import Logprobs, Sampling
 from moe_engine.vocabulary import Vocabulary
 from moe_gateway.relay.link import Json, UpstreamError
+
+FULL_BIAS = 100.0  # JSON has no infinity, and vLLM takes no more than this
 
 T = TypeVar("T")
 
@@ -23,6 +27,7 @@ class Ask:
     ignore_eos: bool
     top_logprobs: int | None
     scope: str  # requests with different ones must not share the upstream's prompt cache
+    choices: list[int]  # if any, only these tokens may be sampled
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Chunk:
 class Dialect(ABC):
     name: ClassVar[str]
     route: ClassVar[str]
+    choices_field: ClassVar[str] = "logit_bias"
     spare_tokens: ClassVar[int] = 0  # of the context that it states, but will not fill
 
     def __init__(self, model: str, vocabulary: Vocabulary) -> None:
@@ -77,11 +83,14 @@ def shared_sampling(sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def clamped_bias(sampling: Sampling) -> dict[str, float]:
-    """JSON has no infinity, and vLLM takes no more than this."""
-    return {
-        str(token): max(-100.0, min(bias, 100.0)) for token, bias in sampling.logit_bias.items()
-    }
+def clamped_bias(sampling: Sampling, favoured: Iterable[int] = ()) -> dict[str, float]:
+    biases = dict.fromkeys(favoured, FULL_BIAS) or sampling.logit_bias
+    return {str(token): max(-FULL_BIAS, min(bias, FULL_BIAS)) for token, bias in biases.items()}
+
+
+def logprob_of(value: float | None) -> float:
+    """JSON writers turn minus infinity into null."""
+    return -math.inf if value is None else value
 
 
 def finish_of(reason: str | None, message: str | None = None) -> Literal["stop", "length"] | None:

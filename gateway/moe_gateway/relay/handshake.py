@@ -1,7 +1,6 @@
 """Finds out what the upstream is, and that it reads token ids as the gateway does."""
 
 import asyncio
-from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct, field
@@ -41,7 +40,7 @@ class _Tokens(Struct):
 
 
 async def shake_hands(
-    link: Link, vocabulary: Vocabulary, context: int, send: Callable[[protocol.Event], None]
+    link: Link, vocabulary: Vocabulary, context: int, send: protocol.Send
 ) -> tuple[Dialect, protocol.Ready]:
     upstream = link.upstream
     try:
@@ -59,7 +58,7 @@ async def shake_hands(
     return dialect, protocol.Ready(device=device, context=context, notes=notes)
 
 
-async def _models(link: Link, send: Callable[[protocol.Event], None]) -> list[_Model]:
+async def _models(link: Link, send: protocol.Send) -> list[_Model]:
     """Waits for an upstream that says it is loading."""
     while True:
         try:

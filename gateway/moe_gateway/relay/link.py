@@ -72,7 +72,7 @@ class Link:
             raise UpstreamError(
                 f"sent nothing for {self.upstream.timeout:g} s; try again, or raise engine.timeout"
             ) from None
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, OSError) as error:  # httpx lets TLS's alerts through
             raise UpstreamError(f"broke the connection ({_cause(error)}); try again") from None
 
     def _parse(self, data: bytes) -> Json:

@@ -5,7 +5,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from moe_engine.protocol import Logprobs
-from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, shared_sampling
+from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, logprob_of, shared_sampling
 from moe_gateway.relay.link import Json, UpstreamError
 
 _RANDOM_SEED = (1 << 32) - 1
@@ -13,12 +13,8 @@ _RANDOM_SEED = (1 << 32) - 1
 
 class _Candidate(Struct):
     id: int
-    logprob: float | None  # None is minus infinity
+    logprob: float | None
     top_logprobs: "list[_Candidate]" = []
-
-    @property
-    def value(self) -> float:
-        return float("-inf") if self.logprob is None else self.logprob
 
 
 class _Progress(Struct):
@@ -40,7 +36,7 @@ class Llama(Dialect):
     name, route = "llama-server", "/completion"
 
     def body(self, ask: Ask) -> Json:
-        sampling = ask.sampling
+        sampling, biases = ask.sampling, clamped_bias(ask.sampling, ask.choices)
         return shared_sampling(sampling) | {
             "prompt": ask.prompt,
             "n_predict": ask.max_tokens,
@@ -54,7 +50,7 @@ class Llama(Dialect):
             "repeat_penalty": sampling.repeat_penalty,
             "repeat_last_n": sampling.repeat_last_n,
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
-            "logit_bias": [[int(token), bias] for token, bias in clamped_bias(sampling).items()],
+            "logit_bias": [[int(token), bias] for token, bias in biases.items()],
         }
 
     def tokenize_body(self, text: str) -> Json:
@@ -69,8 +65,8 @@ class Llama(Dialect):
         withheld = self._withheld(parsed, parsed.tokens_predicted - seen - len(parsed.tokens))
         logprobs: list[Logprobs | None] = [None] * len(withheld)
         for row in parsed.completion_probabilities:
-            top = [(other.id, other.value) for other in row.top_logprobs]
-            logprobs.append(Logprobs(chosen=row.value, top=top))
+            top = [(other.id, logprob_of(other.logprob)) for other in row.top_logprobs]
+            logprobs.append(Logprobs(chosen=logprob_of(row.logprob), top=top))
         return Chunk(withheld + parsed.tokens, logprobs)
 
     def _withheld(self, event: _Event, count: int) -> list[int]:

@@ -6,21 +6,20 @@ forbids, the request is dropped, the right token is put in, and a new request co
 
 import contextlib
 import time
-from collections.abc import Callable
 from itertools import chain, repeat
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_engine import protocol
 from moe_engine.errors import UserError
 from moe_engine.steering import SteeringFactory
 from moe_engine.vocabulary import Vocabulary
-from moe_gateway.relay.dialect import Ask, Chunk, Dialect
+from moe_gateway.relay.dialect import FULL_BIAS, Ask, Chunk, Dialect
 from moe_gateway.relay.link import Link, UpstreamError
 
-MAX_CHOICES = 1000  # vLLM takes a bias for 1,024 tokens
-CHOICE_BIAS = 100.0
+MAX_CHOICES = 1000  # vLLM takes 1,024
 _BAD_REQUEST = (400, 413, 422)
 
 
@@ -31,9 +30,7 @@ class Backend:
 
 
 class RelayedReply:
-    def __init__(
-        self, backend: Backend, request: protocol.Generate, send: Callable[[protocol.Event], None]
-    ) -> None:
+    def __init__(self, backend: Backend, request: protocol.Generate, send: protocol.Send) -> None:
         self._backend, self._request, self._send = backend, request, send
         self._output: list[int] = []
         self._choices: list[int] = []  # if any, the next token must be one of them
@@ -100,16 +97,16 @@ class RelayedReply:
         sampling, left = request.sampling, max(request.max_tokens - done, 1)
         if sampling.seed is not None:  # or each round would draw the same numbers
             sampling = msgspec.structs.replace(sampling, seed=sampling.seed + done)
-        if self._choices:
-            bias = dict.fromkeys(self._choices, CHOICE_BIAS)
-            sampling, left = msgspec.structs.replace(sampling, logit_bias=bias), 1
+        if not sampling.repeat_last_n:  # vLLM and SGLang have no such window
+            sampling = msgspec.structs.replace(sampling, repeat_penalty=1.0)
         return Ask(
             prompt=request.prompt + self._output,
-            max_tokens=left,
+            max_tokens=1 if self._choices else left,
             sampling=sampling,
             ignore_eos=bool(self._steering.banned),
             top_logprobs=request.top_logprobs,
             scope=request.owner.scope,
+            choices=self._choices,
         )
 
     def _take(self, chunk: Chunk) -> bool:
@@ -134,14 +131,22 @@ class RelayedReply:
             self._accept(token, logprobs)
             return True
         if self._choices:
-            raise UpstreamError("ignores logit_bias, which schemas and tool_choice need; update it")
-        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-        special = np.isin(allowed, list(self._backend.vocabulary.special.values()))
-        commonest = np.concatenate((allowed[special], allowed[~special]))[:MAX_CHOICES].tolist()
+            field = self._backend.dialect.choices_field
+            raise UpstreamError(f"ignores {field}, which schemas and tool_choice need; update it")
+        commonest = self._commonest(mask)
         self._choices = list(filter(self._is_whole_text, commonest))
         if len(self._choices) < 2:
             self._accept((self._choices or commonest)[0], None)
         return False
+
+    def _commonest(self, mask: NDArray[np.uint32]) -> list[int]:
+        """Special tokens, then the lowest ids. The request's bans give way if they leave none."""
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        biases = self._request.sampling.logit_bias
+        banned = np.isin(allowed, [token for token, bias in biases.items() if bias <= -FULL_BIAS])
+        allowed = allowed if banned.all() else allowed[~banned]
+        special = np.isin(allowed, list(self._backend.vocabulary.special.values()))
+        return list(map(int, np.concatenate((allowed[special], allowed[~special]))[:MAX_CHOICES]))
 
     def _is_whole_text(self, token: int) -> bool:
         """llama-server would not say which token it chose, if that were part of a character."""

@@ -5,10 +5,18 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from moe_engine.protocol import Logprobs
-from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, finish_of, shared_sampling
+from moe_gateway.relay.dialect import (
+    Ask,
+    Chunk,
+    Dialect,
+    clamped_bias,
+    finish_of,
+    logprob_of,
+    shared_sampling,
+)
 from moe_gateway.relay.link import Json, UpstreamError
 
-_Entry = tuple[float, int, str | None]  # a log-probability, its token and the token's text
+_Entry = tuple[float | None, int, str | None]  # a log-probability, its token and the token's text
 
 
 class _Finish(Struct):
@@ -43,8 +51,8 @@ class Sglang(Dialect):
         }
         if sampling.seed is not None:
             parameters["sampling_seed"] = sampling.seed % (1 << 63)
-        if sampling.logit_bias:
-            parameters["logit_bias"] = clamped_bias(sampling)
+        if biases := clamped_bias(sampling, ask.choices):
+            parameters["logit_bias"] = biases
         return {
             "input_ids": ask.prompt,
             "sampling_params": parameters,
@@ -70,10 +78,11 @@ class Sglang(Dialect):
         rows = zip_longest(meta.output_token_logprobs[new], meta.output_top_logprobs[new])
         return Chunk(
             parsed.output_ids[new],
-            [
-                chosen and Logprobs(chosen=chosen[0], top=[(t, p) for p, t, _ in top or ()])
-                for chosen, top in rows
-            ],
+            [chosen and _logprobs(chosen, top or []) for chosen, top in rows],
             cached_tokens=meta.cached_tokens,
             finish=finish,
         )
+
+
+def _logprobs(chosen: _Entry, top: list[_Entry]) -> Logprobs:
+    return Logprobs(chosen=logprob_of(chosen[0]), top=[(t, logprob_of(p)) for p, t, _ in top])

@@ -1,17 +1,27 @@
 """OpenAI's text completions with vLLM's `return_token_ids`."""
 
+import re
+
 from msgspec import Struct
 
 from moe_engine.protocol import Logprobs
-from moe_gateway.relay.dialect import Ask, Chunk, Dialect, clamped_bias, finish_of, shared_sampling
+from moe_gateway.relay.dialect import (
+    Ask,
+    Chunk,
+    Dialect,
+    clamped_bias,
+    finish_of,
+    logprob_of,
+    shared_sampling,
+)
 from moe_gateway.relay.link import Json, UpstreamError
 
-_ID_PREFIX = "token_id:"
+_ID = re.compile("token_id:([0-9]{1,9})")
 
 
 class _Logprobs(Struct):
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
 
 
 class _Choice(Struct):
@@ -36,12 +46,14 @@ class _Event(Struct):
 
 class Vllm(Dialect):
     name, route = "vLLM", "/v1/completions"
+    choices_field = "allowed_token_ids"  # with speculative decoding, it refuses any logit_bias
 
     def body(self, ask: Ask) -> Json:
         sampling = ask.sampling
         optional = {
             "seed": None if sampling.seed is None else sampling.seed % (1 << 63),
             "logit_bias": clamped_bias(sampling) or None,
+            "allowed_token_ids": ask.choices or None,
             "logprobs": ask.top_logprobs,
             "cache_salt": ask.scope or None,
         }
@@ -78,6 +90,6 @@ class Vllm(Dialect):
         )
 
 
-def _logprobs(chosen: float, named: dict[str, float]) -> Logprobs:
-    ids = {name[len(_ID_PREFIX) :]: p for name, p in named.items() if name.startswith(_ID_PREFIX)}
-    return Logprobs(chosen=chosen, top=[(int(t), p) for t, p in ids.items() if t.isdecimal()])
+def _logprobs(chosen: float | None, named: dict[str, float] | None) -> Logprobs:
+    top = [(int(id[1]), p) for name, p in (named or {}).items() if (id := _ID.fullmatch(name))]
+    return Logprobs(chosen=logprob_of(chosen), top=top)
