@@ -23,6 +23,7 @@ from moe_gateway.service import Service
 from moe_gateway.sessions.registry import Sessions
 from moe_gateway.sessions.store import SessionStore
 from moe_gateway.supervisor import Supervisor
+from moe_gateway.systemd.handover import left_suite
 from moe_gateway.tuner import Tuner
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def launch(settings: Settings, sources: Sources, worker_command: Sequence[str]) -> None:
     with bind(settings.server) as listener:
-        suite = read_suite(settings.cache.suite)
+        suite = read_suite(settings.cache.suite, left_suite(settings.cache.suite))
         if settings.engine.url:
             path, worker_command = find_header(settings.model.path), RELAY_COMMAND
         else:

@@ -135,9 +135,12 @@ def test_the_directives_take_effect(service):
 
 
 def test_memory_max_follows_set_and_reload(service):
-    main = unit("MainPID")
+    main, automatic = unit("MainPID"), int(cgroup("memory.max"))
     ctl("set", "limits.ram=640MiB")
     assert int(cgroup("memory.max")) == service.status()["engine"]["ram_limit"] == 640 * MIB
+    ctl("set", "limits.ram=auto")
+    assert int(cgroup("memory.max")) == automatic
+    assert service.status()["engine"]["ram_limit"] > 640 * MIB
     CONFIG.write_text(CONFIG.read_text().replace('# ram = "auto"', 'ram = "704MiB"'))
     systemctl("reload")
     assert int(cgroup("memory.max")) == service.status()["engine"]["ram_limit"] == 704 * MIB
@@ -173,6 +176,8 @@ def test_a_killed_engine_costs_no_restart_of_the_unit(service):
 def test_a_stop_drains_requests_and_saves_checkpoints(service):
     prompt = list(range(300, 500))
     service.text(prompt)
+    (HOME / "suite.txt").write_text("0 1\n")  # hidden from the gateway, which must start with it
+    ctl("set", "cache.suite=~/suite.txt", "--save")
     with service.streaming(max_tokens=32) as events:
         systemctl("stop", "--no-block")
         assert list(events)[-1]["choices"][0]["finish_reason"] == "length"

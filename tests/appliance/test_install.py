@@ -1,7 +1,10 @@
 """What `moe-ctl install` writes. guest_checks.py runs the result under systemd."""
 
+import json
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -11,7 +14,7 @@ import pytest
 from moe_engine import machine
 from moe_gateway.config.settings import Settings
 from moe_gateway.config.sources import load_settings
-from moe_gateway.systemd import dmem, exposure, installation, unit
+from moe_gateway.systemd import dmem, exposure, handover, installation, unit
 from tests.appliance.appliance import moe_ctl
 
 CONFIG = ".config/moe-gateway/config.toml"
@@ -114,6 +117,45 @@ def test_every_hop_of_a_link_is_bound_but_never_the_home_folder(tmp_path, monkey
         path.symlink_to(target)
     wanted = [*exposure.model_folder(link.parent), loose, Path("/usr/lib/elsewhere.gguf")]
     assert set(exposure.to_bind(wanted)) == {blob.parent, snapshot.parent, link.parent, loose}
+
+
+def test_a_model_that_the_unit_would_hide_is_reported_before_the_next_start(tmp_path):
+    def config_check():
+        return json.loads(moe_ctl(tmp_path, "doctor", "--json").stdout)["checks"][1]
+
+    install(tmp_path)
+    model = write(tmp_path / "elsewhere/m.gguf")
+    said = moe_ctl(tmp_path, "set", f"model.path={model}", "--save").stdout
+    assert f"the unit hides {model.parent}; run moe-ctl install again" in said
+    assert config_check()["remedy"] == "run moe-ctl install again"
+    install(tmp_path)
+    assert "hides" not in moe_ctl(tmp_path, "set", f"model.path={model}", "--save").stdout
+
+
+def test_the_suite_is_handed_over_afresh_for_each_start(tmp_path, monkeypatch):
+    suite, other = write(tmp_path / "suite.txt", b"0 1\r\n"), write(tmp_path / "other")
+    monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
+    handover.leave_suite(str(suite))
+    assert handover.left_suite(str(other)) is None
+    (copy,) = tmp_path.glob("*.suite")
+    copy.unlink()
+    copy.symlink_to(other)
+    handover.leave_suite(str(suite))
+    suite.unlink()
+    assert (handover.left_suite(str(suite)), other.read_bytes()) == ("0 1\n", b"text")
+    handover.leave_suite(str(suite))
+    assert handover.left_suite(str(suite)) is None
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd-analyze")
+def test_systemd_accepts_an_installation_in_any_folder(tmp_path, monkeypatch):
+    python = write(tmp_path / "o'brien ${HOME} 100%/python")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    text = unit.render(Settings(), [], True, 252)
+    assert "$${HOME}" in text
+    verify = ["systemd-analyze", "verify", write(tmp_path / "a.service", text.encode())]
+    assert "a.service" not in subprocess.run(verify, capture_output=True, text=True).stderr
 
 
 def test_directives_that_the_system_lacks_are_left_out():

@@ -102,6 +102,10 @@ def test_the_cgroup_is_never_below_the_gateways_limit(tiny_model, start, ctl, co
     ctl("set", "limits.ram=3G", "cache.experts_ram=4G", fails=True)
     assert moves[1:] == [(1024, 1024), (2048, 1024), (2048, 2048), (3072, 2048), (2048, 2048)]
 
+    monkeypatch.setattr("moe_gateway.systemd.unit.auto_ram", lambda: 1 << 50)
+    ctl("set", "limits.ram=auto")
+    assert moves[6] == (1 << 30, 2048) and moves[7][0] == 1 << 30
+
 
 def test_without_a_gateway_only_the_config_changes(ctl, config, tmp_path):
     real = tmp_path / "dotfiles.toml"
@@ -113,6 +117,8 @@ def test_without_a_gateway_only_the_config_changes(ctl, config, tmp_path):
     assert "did you mean cache.suite?" in ctl("get", "cache.suit", fails=True)
     kwargs = 'model.chat_template_kwargs={"a": "\\"x\\"\\n[y]"}'
     ctl("set", "limits.ram=2G", "cache.suite=é b.txt", "server.api_key=a,b", kwargs, "--save")
+    ctl("set", "engine.idle_timeout=10min", "--save")
+    assert b'idle_timeout = "10min"' in real.read_bytes()
     assert config.is_symlink()
     assert b'ram = "2G"  # the browser needs the rest\r\n' in real.read_bytes()
     settings = json.loads(ctl("get", "--json"))["settings"]

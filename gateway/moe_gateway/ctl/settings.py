@@ -55,6 +55,7 @@ def set_(
     from moe_gateway.config import folders, saving
     from moe_gateway.config.settings import Settings
     from moe_gateway.config.sources import changed_settings
+    from moe_gateway.systemd import exposure, unit
 
     wanted = [_absolute(parse_assignment(text, "set")) for text in assignments]
     checked = changed_settings(Settings(), wanted)
@@ -75,6 +76,8 @@ def set_(
                 answer["notes"].append(f"{source} overrides {key} at a reload or a restart")
     saving.write(path, content)
     answer["notes"].append(f"saved in {path}")
+    if path == folders.config_file():
+        answer["notes"] += unit.hidden(exposure.model_paths(checked))
     _report(answer, as_json)
 
 
@@ -117,16 +120,18 @@ def change(control: Control, body: Json) -> Json:
 def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json]) -> Json:
     from moe_engine.machine import cgroup_ram_limit
     from moe_gateway.systemd.manager import set_memory_max
+    from moe_gateway.systemd.unit import auto_ram
 
+    wanted = auto_ram() if asked is None else asked
     before = cgroup_ram_limit(Path(f"/proc/{pid}/cgroup"))
-    raised = asked and before and asked > before and set_memory_max(pid, asked)
+    raised = before and wanted > before and set_memory_max(pid, wanted)
     try:
         answer = apply()
     except Refusal:
         if raised and before:
             set_memory_max(pid, before)
         raise
-    if set_memory_max(pid, answer["ram_limit"]):
+    if set_memory_max(pid, max(wanted, answer["ram_limit"])):
         answer["notes"].append("the unit's MemoryMax follows it")
     return answer
 
@@ -150,12 +155,13 @@ def _absolute(assignment: Assignment) -> Assignment:
 
 
 def _saved(assignment: Assignment, value: Any) -> Any:
-    """Sizes stay as they were written."""
+    """Sizes and times stay as they were written."""
     from moe_gateway.config.settings import is_size
 
     if value is None:
         return "auto"
-    return assignment.value.strip() if is_size(assignment.key) else value
+    as_written = is_size(assignment.key) or assignment.key.endswith("timeout")
+    return assignment.value.strip() if as_written else value
 
 
 def _report(answer: Json, as_json: bool) -> None:

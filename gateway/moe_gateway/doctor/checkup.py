@@ -9,11 +9,13 @@ from moe_engine.gguf_file import read_gguf
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
 from moe_gateway.config.sources import load_settings
+from moe_gateway.config.suites import read_suite
 from moe_gateway.doctor import gpu, limits, power, sandbox, storage
 from moe_gateway.doctor.daemon import Daemon
 from moe_gateway.doctor.finding import Finding
 from moe_gateway.served_model import find_model
 from moe_gateway.status import wording
+from moe_gateway.systemd import exposure, unit
 
 
 def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
@@ -24,9 +26,9 @@ def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
     except UserError as error:
         yield Finding.of_error("gateway", "fail", error)
     try:
-        settings = load_settings().shown()
-        path = folders.config_file()
-        yield Finding("config", "ok", str(path) if path.exists() else "none, so the defaults apply")
+        configured = load_settings()
+        settings = configured.shown()
+        yield _config(configured)
     except UserError as error:
         settings = Settings().shown()
         yield Finding.of_error("config", "fail", error)
@@ -44,6 +46,18 @@ def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
     except UserError as error:
         yield Finding.of_error("model", "fail", error)
     yield from _machine(daemon, settings, model)
+
+
+def _config(settings: Settings) -> Finding:
+    """Whether the next start would get at the files that it names."""
+    try:
+        read_suite(settings.cache.suite)
+    except UserError as error:
+        return Finding.of_error("config", "fail", error)
+    if complaints := unit.hidden(exposure.model_paths(settings)):
+        return Finding.of_error("config", "fail", complaints[0])
+    path = folders.config_file()
+    return Finding("config", "ok", str(path) if path.exists() else "none, so the defaults apply")
 
 
 def _machine(

@@ -2,14 +2,13 @@
 
 import logging
 import os
-import re
 import sys
 
 from moe_engine.errors import UserError
 from moe_engine.log_lines import level_prefix
 from moe_engine.sandbox import cuda
 from moe_gateway.config import folders
-from moe_gateway.systemd import manager
+from moe_gateway.systemd import handover, manager
 from moe_gateway.terminal import printable
 
 
@@ -22,6 +21,7 @@ def prepare(auto_ram: int) -> None:
         settings = load_settings()
     except UserError:  # the gateway is about to report it
         return
+    handover.leave_suite(settings.cache.suite)
     if settings.engine.device != "cpu":
         cuda.await_driver()
     for folder in (folders.cache_dir(), folders.models_dir()):  # a missing one is not bound
@@ -29,10 +29,8 @@ def prepare(auto_ram: int) -> None:
     if settings.limits.ram or manager.runtime_drop_ins().exists():
         manager.set_memory_max(os.getpid(), settings.limits.ram or auto_ram)
     manager.set_vram_max(os.getpid(), settings.limits.vram)
-    bound = re.findall(r"^Bind\w+=-(.*)", unit.unit_file().read_text(), re.MULTILINE)
-    for path in exposure.to_bind(exposure.user_paths(settings)) if bound else ():
-        if not any(unit.quoted(folder) in bound for folder in (path, *path.parents)):
-            _say(logging.WARNING, f"the unit hides {path}; run moe-ctl install again")
+    for complaint in unit.hidden(exposure.user_paths(settings)):
+        _say(logging.WARNING, complaint)
 
 
 def reload() -> None:

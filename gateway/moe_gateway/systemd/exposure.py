@@ -30,12 +30,16 @@ def program_paths() -> list[Path]:
 
 
 def user_paths(settings: Settings) -> list[Path]:
-    named = (settings.model.path, settings.model.chat_template, settings.cache.suite)
+    return [folders.config_file(), *model_paths(settings), *model_folder(folders.models_dir())]
+
+
+def model_paths(settings: Settings) -> list[Path]:
+    named = (settings.model.path, settings.model.chat_template)
     files = [Path(name) for name in named if os.path.isabs(name)]
     if os.path.isabs(settings.model.path):  # each shard may be a link
         with contextlib.suppress(UserError):  # the daemon reports it
             files += model_files(model_in(Path(settings.model.path)))
-    return [folders.config_file(), *files, *model_folder(folders.models_dir())]
+    return files
 
 
 def model_folder(folder: Path) -> list[Path]:

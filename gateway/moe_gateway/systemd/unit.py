@@ -26,6 +26,17 @@ def is_ours(text: str) -> bool:
     return text.startswith("# Written by `moe-ctl install`")
 
 
+def hidden(paths: Iterable[Path]) -> list[str]:
+    """A complaint for each folder that these need and the installed unit does not show."""
+    text = unit_file().read_text(errors="replace") if unit_file().is_file() else ""
+    bound = re.findall(r"^Bind\w+=-(.*)", text, re.MULTILINE) if is_ours(text) else []
+    return [
+        f"the unit hides {path}; run moe-ctl install again"
+        for path in (exposure.to_bind(paths) if bound else ())
+        if not any(_escaped(str(folder)) in bound for folder in (path, *path.parents))
+    ]
+
+
 def namespace_directives() -> list[str]:
     (section,) = _NAMESPACES.findall(TEMPLATE.read_text())
     return re.findall(r"^(?!Bind)\w+=.*", section, re.MULTILINE)
@@ -50,7 +61,7 @@ def render(settings: Settings, readable: Sequence[Path], namespaces: bool, versi
     if home.name and not any(home.is_relative_to(os.path.realpath(p)) for p in exposure.HOMES):
         paths.insert(0, f"TemporaryFileSystem={quoted(f'{home}:ro')}")
     values = {
-        "PYTHON": quoted(sys.executable),
+        "PYTHON": _program(sys.executable),
         "ENVIRONMENT": _lines("Environment=", (f"{k}={v}" for k, v in environment.items())),
         "AUTO_RAM": str(auto_ram()),
         "MEMORY_MAX": str(settings.limits.ram or auto_ram()),
@@ -69,6 +80,17 @@ def quoted(value: object) -> str:
     text = str(value)
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
         raise UserError(f"a unit cannot hold {text!r}; rename it to plain UTF-8 text")
+    return _escaped(text)
+
+
+def _program(path: str) -> str:
+    """systemd refuses quotes and backslashes in a program's name, and expands `$` in arguments."""
+    if re.search(r"""['"\\$]""", path):
+        return "/usr/bin/env " + quoted(path).replace("$", "$$")
+    return quoted(path)
+
+
+def _escaped(text: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%") + '"'
 
 
