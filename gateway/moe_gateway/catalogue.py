@@ -36,13 +36,14 @@ KNOWN = {
 }
 FILES = {STARTER_NAME: STARTER_FILE} | {name: known.file for name, known in KNOWN.items()}
 _HOST = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
+_FILE_PAGE = re.compile(r"/(?:blob|resolve)/main/([^?#]+).*")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d|TQ\d|B?F\d\d|MXFP4)\w*)$", re.IGNORECASE)
 
 
 def parse_name(name: str) -> tuple[str, str]:
     """A repository, and a quantisation or a file's name, which may be empty."""
-    repository, _, quant = _HOST.sub("", name.strip(), 1).partition(":")
+    repository, quant = _split(name)
     if known := KNOWN.get(repository.lower()):
         return known.repository, quant or known.quant
     if not _REPOSITORY.fullmatch(repository := repository.rstrip("/")):
@@ -53,9 +54,19 @@ def parse_name(name: str) -> tuple[str, str]:
 
 def is_on_hub(name: str) -> bool:
     """By its form alone."""
-    repository = _HOST.sub("", name.strip(), 1).partition(":")[0].lower()
+    repository = _split(name)[0].lower()
     is_repository = _REPOSITORY.fullmatch(repository) and not repository.endswith(".gguf")
     return repository in KNOWN or bool(is_repository)
+
+
+def _split(name: str) -> tuple[str, str]:
+    text, is_address = _HOST.subn("", name.strip(), 1)
+    if is_address:  # as copied from a browser
+        text = _FILE_PAGE.sub(
+            lambda page: f":{whole_name(page[1])}", text.removesuffix("/tree/main")
+        )
+    repository, _, quant = text.partition(":")
+    return repository, quant
 
 
 def choose_files(repository: str, paths: Iterable[str], quant: str) -> list[str]:

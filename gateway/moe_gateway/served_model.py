@@ -16,7 +16,7 @@ from moe_engine.protocol import Sampling
 from moe_engine.shards import model_in, model_name
 from moe_engine.tokenizer import Tokenizer
 from moe_engine.vocabulary import Vocabulary
-from moe_gateway.catalogue import FILES
+from moe_gateway.catalogue import FILES, is_on_hub
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
 from moe_gateway.config.text_file import read_text_file
@@ -66,6 +66,11 @@ def find_model(name: str) -> Path:
                     return model_in(folders.models_dir() / found[0])
         if known:
             raise UserError(f"{name} has not been downloaded; run `moe-ctl pull {name}`")
+    if is_on_hub(name) and not os.path.exists(name.partition("/")[0]):
+        raise UserError(
+            f"{name} is no file here; if it is a repository, `moe-ctl pull {name}` downloads it "
+            "and prints the file to give"
+        )
     return model_in(Path(name).absolute())
 
 

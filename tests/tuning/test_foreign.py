@@ -8,6 +8,7 @@ import pytest
 from moe_engine.errors import UserError
 from moe_gateway.config.foreign import translate_flags
 from moe_gateway.config.sources import load_settings
+from moe_gateway.served_model import find_model
 
 MIB = 1 << 20
 IGNORED = (
@@ -150,3 +151,23 @@ def test_a_misspelt_variable_names_the_real_one(home, caplog):
     (home / "q.env").write_text("MOE_GPU_CACHE_MB=1")
     load_settings(home / "q.env", (), {})
     assert "did you mean MOE_GPU_CACHE_MIB?" in caplog.text
+
+
+def test_other_usual_flags_do_not_stop_a_start(home, caplog):
+    caplog.set_level(logging.INFO)
+    line = "--ctx_size 4096 --no-webui --repeat-penalty 1.05 --fit-target 256 -n -1 --alias a_b"
+    model = from_flags(line).model
+    assert (model.context, model.alias) == (4096, "a_b")
+    assert "ignoring --repeat-penalty, -n: only a request can set that" in caplog.messages
+
+
+def test_drafts_that_were_off_stay_off(home):
+    assert from_flags("--spec-type draft-mtp --spec-draft-n-max 3").engine.draft_tokens == 3
+    assert from_flags("--spec-type none --spec-draft-n-max 3").engine.draft_tokens == 0
+    (home / "q.env").write_text("SPEC_TYPE=off\nSPEC_DRAFT_N_MAX=3")
+    assert load_settings(home / "q.env", (), {}).engine.draft_tokens == 0
+
+
+def test_a_repository_for_a_model_points_to_pull(home):
+    with pytest.raises(UserError, match="`moe-ctl pull a/b-GGUF:Q8_0`"):
+        find_model(from_flags("-hf a/b-GGUF:Q8_0").model.path)

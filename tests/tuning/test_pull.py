@@ -188,3 +188,15 @@ def test_what_is_published_beside_a_model_is_no_model(model):
         assert catalogue.choose_files("a/b", files, quant) == [model]
     with pytest.raises(UserError, match=r"has no Q4_K_M; .* one of Q8_0$"):
         catalogue.choose_files("a/b", files, "Q4_K_M")
+
+
+@pytest.mark.parametrize(
+    ("page", "file"),
+    [
+        ("tree/main", ""),
+        ("blob/main/b-Q8_0.gguf", "b-Q8_0.gguf"),
+        ("resolve/main/Q8_0/b-00001-of-00002.gguf?download=true", "Q8_0/b.gguf"),
+    ],
+)
+def test_an_address_from_the_browser(page, file):
+    assert catalogue.parse_name(f"https://huggingface.co/a/b/{page}") == ("a/b", file)

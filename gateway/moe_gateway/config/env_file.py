@@ -55,6 +55,9 @@ def from_env_file(path: Path, text: str, environment: Mapping[str, str]) -> Iter
                 raise UserError(
                     f"{where}: {name} comes from a command, and none is run; write its value"
                 ) from None
+    if foreign.is_off(values.get("SPEC_TYPE", "")):
+        del values["SPEC_TYPE"]
+        values["SPEC_DRAFT_N_MAX"] = "0"
     for name, value in values.items():
         if name in VARIABLES and (value := value.strip()):
             key, convert = VARIABLES[name]

@@ -29,13 +29,17 @@ def drafts(value: str) -> str:
     return str(MAX_DRAFTS) if value.isdecimal() and float(value) > MAX_DRAFTS else value
 
 
+def is_off(spec_type: str) -> bool:
+    return spec_type.strip().lower() in ("none", "off")
+
+
 def _spread(table: dict[str, Target]) -> dict[str, Target]:
     return {flag: target for flags, target in table.items() for flag in flags.split()}
 
 
 HONOURED = _spread(
     {
-        "-m": ("model.path", str),
+        "-m -hf --hf-repo": ("model.path", str),
         "-c --ctx-size": ("model.context", context),
         "-t --threads": ("engine.threads", count),
         "-a --alias": ("model.alias", str),
@@ -49,7 +53,7 @@ HONOURED = _spread(
         "--reasoning-budget": ("reasoning.budget", str),
         "--chat-template-kwargs": ("model.chat_template_kwargs", str),
         "--chat-template-file": ("model.chat_template", str),
-        "--temp": ("sampling.temperature", str),
+        "--temp --temperature": ("sampling.temperature", str),
         "--top-k": ("sampling.top_k", str),
         "--top-p": ("sampling.top_p", str),
         "--min-p": ("sampling.min_p", str),
@@ -63,9 +67,22 @@ _IGNORED = {
         "--jinja -ngl= --gpu-layers= --n-gpu-layers= -ncmoe= --n-cpu-moe= -cmoe --cpu-moe -ot= "
         "--override-tensor= -fa? --flash-attn? -fit? --fit? -sm= --split-mode= -b= --batch-size= "
         "-ub= --ubatch-size= -tb= --threads-batch= --mlock --no-mmap -np= --parallel= -cb "
-        "--cont-batching --no-cont-batching -dsm --dstorage-moe-prefetch"
+        "--cont-batching --no-cont-batching -dsm --dstorage-moe-prefetch -fitt= --fit-target= "
+        "-fitc= --fit-ctx= -ts= --tensor-split= -mg= --main-gpu= --mmap -dio --direct-io -kvu "
+        "--kv-unified -nkvo --no-kv-offload --numa= --poll= --prio= --threads-http= --no-warmup"
     ),
-    "that is always on": "--metrics --cache-prompt --cache-reuse= --reasoning-format=",
+    "that is always on": (
+        "--metrics --slots --cache-prompt --cache-reuse= --reasoning-format= --no-context-shift "
+        "--no-mmproj"
+    ),
+    "checkpoints are placed automatically, within cache.prompts_ram and cache.prompts_disk": (
+        "--ctx-checkpoints= --checkpoint-min-step= --swa-full"
+    ),
+    "only a request can set that": (
+        "-s= --seed= -n= --predict= --n-predict= --repeat-penalty= --repeat-last-n= "
+        "--frequency-penalty="
+    ),
+    "the chat page cannot be switched off": "--no-webui",
     "--spec-draft-n-max alone turns on MTP drafts": "--spec-type= --spec-draft-p-min=",
 }
 _ARITY = {
@@ -86,8 +103,10 @@ def translate_flags(arguments: Sequence[str]) -> tuple[list[str], list[Assignmen
     """The arguments that are not theirs, and the settings that theirs stand for."""
     waiting, rest, found = list(arguments), [], []
     ignored: dict[str, list[str]] = {}
+    no_drafts = []
     while waiting:
         flag, equals, value = (argument := waiting.pop(0)).partition("=")
+        flag = flag.replace("_", "-")  # as llama-server does
         if flag not in HONOURED and flag not in _ARITY:
             rest.append(argument)
             continue
@@ -96,14 +115,16 @@ def translate_flags(arguments: Sequence[str]) -> tuple[list[str], list[Assignmen
             value = waiting.pop(0) if waiting else ""
         if arity == "=" and not value.strip():
             raise UserError(f"{flag} is empty; give it a value or leave it out")
-        if why:
+        if flag == "--spec-type" and is_off(value):
+            no_drafts = [Assignment("engine.draft_tokens", 0, flag)]
+        elif why:
             ignored.setdefault(why, []).append(flag)
         else:
             key, convert = HONOURED[flag]
             found.append(Assignment(key, convert(value.strip()), flag))
     for why, flags in ignored.items():
         log.info("ignoring %s: %s", ", ".join(flags), why)
-    return rest, list(_merged(found))
+    return rest, [*_merged(found), *no_drafts]
 
 
 def _is_value(waiting: list[str]) -> bool:
