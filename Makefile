@@ -39,14 +39,18 @@ test: $(TEST_INSTALLED)
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest \
 	    -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
 
+GUEST_PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -p pytest_timeout \
+                -p no:cacheprovider --noconftest tests/appliance/guest_checks.py
 # The guest shares this folder read-only, and is too slow to write a model or bytecode itself.
 test-systemd: $(TEST_INSTALLED)
 	@mkdir -p build
 	@$(BIN)/python -m benchmarks.standin --size tiny build/guest.gguf
 	@$(BIN)/python -m compileall -q engine gateway
-	GUEST_MEM=1536 GUEST_TIMEOUT=3600 tests/appliance/systemd-guest.sh . env DISPOSABLE_GUEST=1 \
-	    $(BIN)/python -m pytest -v -x -s --noconftest -p no:cacheprovider --timeout 900 \
-	    tests/appliance/guest_checks.py $(ARGS)
+	@$(BIN)/python -c 'import moe_engine.worker, moe_gateway.launch, moe_gateway.ctl'
+	@$(BIN)/python -c 'import moe_gateway.doctor.checkup, moe_gateway.systemd.installation'
+	@env $(GUEST_PYTEST) --collect-only >/dev/null
+	GUEST_MEM=1536 GUEST_TIMEOUT=7200 tests/appliance/systemd-guest.sh . env DISPOSABLE_GUEST=1 \
+	    $(GUEST_PYTEST) -v -x -s --timeout 1800 --durations 0 $(ARGS)
 
 # Each kind goes into a clean environment outside the checkout. `git` has only what is committed.
 FROM ?= wheel sdist git

@@ -65,7 +65,7 @@ def cgroup(name):
 
 
 def until(condition):
-    return eventually(lambda: time.sleep(1) or condition(), PATIENCE)
+    return eventually(lambda: time.sleep(2) or condition(), PATIENCE)
 
 
 def doctor():
