@@ -39,7 +39,7 @@ while sys.stdin.readline():
 
 def run(*command):
     done = subprocess.run(command, capture_output=True, text=True)
-    assert not done.returncode, f"{command}: {done.stdout}{done.stderr}\n{journal()}"
+    assert not done.returncode, f"{command}: {done.stdout}{done.stderr}"
     return done.stdout
 
 
@@ -70,6 +70,13 @@ def until(condition):
 
 def doctor():
     return {check["check"]: check for check in json.loads(ctl("doctor", "--json"))["checks"]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def journal_after_a_failure(request):
+    yield
+    if request.session.testsfailed:
+        subprocess.run(["journalctl", "--user", "--no-pager", "--output=short-monotonic"])
 
 
 @pytest.fixture
