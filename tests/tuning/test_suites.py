@@ -148,8 +148,8 @@ def test_from_a_recording_to_a_running_gateway(tiny_model, start, ctl, home):
     gateway.http.headers["x-api-key"] = "k"
     (home / "prompts").write_bytes(b'\xef\xbb\xbfSay hi\r\n\r\n{"prompt": "Again"}\r\n')
     record = "suite", "record", "t", "--prompts", "prompts", "--tokens", "4", "--json"
-    assert "401" in ctl(*record, fails=True)
-    counts = json.loads(ctl(*record, "--key", "k"))
+    assert "with --api-key" in ctl(*record, fails=True)
+    counts = json.loads(ctl(*record, "--api-key", "k"))
     engine = gateway.http.get("/status").json()["engine"]
     assert counts["steps"] == engine["decode_steps"] > 0 < counts["sweeps"]
     assert "give another name" in ctl(*record, "--key", "k", fails=True)

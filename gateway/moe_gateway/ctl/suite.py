@@ -32,7 +32,7 @@ def record(
     prompts: Annotated[Path | None, Option(help="Send these; else watch your agents.")] = None,
     tokens: Annotated[int, Option(min=1, help="The longest reply to a prompt.")] = 128,
     seconds: Annotated[int | None, Option(min=0, max=1 << 20, help="Else until Ctrl-C.")] = None,
-    key: Annotated[str, Option(help="The API key, if the config does not have it.")] = "",
+    key: Annotated[str, Option("--api-key", "--key", help="If the config does not have it.")] = "",
     port: Port = None,
     as_json: AsJson = False,
 ) -> None:
