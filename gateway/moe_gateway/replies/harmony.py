@@ -39,7 +39,7 @@ class HarmonyParser(ReplyParser):
         """A tag counts only if a whole header or the reply's end follows, and not in an answer's
         code, since models also write about this format."""
         scanner, at = self._scanner, 0
-        if self._final and self._markdown.in_code:
+        if self._final and self._markdown.in_code and not self._markdown.at_closing_fence:
             return False
         try:
             if (yield from scanner.sees(END)):
@@ -62,7 +62,8 @@ class HarmonyParser(ReplyParser):
                 return False
             end += 1
         header = scanner.take(end + len(MESSAGE))[start:end]
-        channel = next(iter(_CHANNEL.findall(header)), "final")
+        channels = _CHANNEL.findall(header) or ["final"]  # the 20b may put a stray one first
+        channel = next((name for name in channels if name in ("analysis", "final")), channels[0])
         if self._spaces is not None:
             self._spoken.add(self.in_reasoning)
         self._start_section()
