@@ -69,6 +69,6 @@ def test_tokenize_and_back(gateway):
 def test_props_and_status(gateway):
     props, status = gateway.http.get("/props").json(), gateway.http.get("/status").json()
     assert props["default_generation_settings"]["n_ctx"] == status["context"] == CONTEXT
-    assert props["chat_template"] == STRICT_TEMPLATE
+    assert (props["chat_template"], props["total_slots"]) == (STRICT_TEMPLATE, 4)
     assert (status["model"]["name"], status["device"]) == ("scripted", "scripted")
     assert status["engine"]["experts"]["total"] == 0

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from moe_engine.admission import MAX_RUNNING
 from moe_engine.protocol import Progress
 from moe_gateway.api.bodies import Fields
 from moe_gateway.api.completions import RawPrompt, single_prompt
@@ -79,7 +80,7 @@ def props(planner: Planner) -> Json:
     params = msgspec.structs.asdict(model.sampling) | {"seed": -1, "logit_bias": []}
     return {
         "default_generation_settings": {"n_ctx": planner.context, "params": params},
-        "total_slots": 1,
+        "total_slots": MAX_RUNNING,
         "model_alias": model.name,
         "model_path": model.shown_path,
         "chat_template": model.renderer.template.source,
