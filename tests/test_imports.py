@@ -1,6 +1,8 @@
 """Imports run one way: tui, gateway, engine. Nothing that serves needs torch."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,3 +47,12 @@ def test_no_package_imports_one_above_it(package):
 def test_only_the_reference_ops_import_torch():
     forbidden = ["torch", "transformers", *REFERENCE]
     assert set().union(*(uses(package, forbidden) for package in FOLDERS)) == REFERENCE
+
+
+def test_no_dependency_brings_torch_in():
+    """The source shows neither what a library imports nor what is imported by name."""
+    names = {name.removesuffix(".__init__") for package in FOLDERS for name in modules(package)}
+    names = sorted(name for name in names - REFERENCE if not name.endswith(".__main__"))
+    code = "import sys; list(map(__import__, sys.argv[1:])); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, *names], text=True).split()
+    assert set(loaded) >= set(names) and "torch" not in loaded
