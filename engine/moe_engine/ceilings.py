@@ -19,10 +19,10 @@ from moe_engine.memory.arena import OutOfMemory
 from moe_engine.memory.base import MIB
 from moe_engine.memory.host import HostMemory
 from moe_engine.ops.cuda.probe import GpuUnusable, open_gpu
+from moe_engine.shards import largest_file
 
 if TYPE_CHECKING:
     from moe_engine.ops.cuda.driver import Gpu
-from moe_engine.shards import largest_file
 
 READ_BYTES = 624 << 10  # a third of an expert
 

@@ -19,6 +19,10 @@ PIECE_BYTES = MIB
 BUFFER_BYTES = 16 * MIB
 
 
+def explain_read_error(path: Path, error: Exception) -> str:
+    return f"{path} could not be read ({error}); check the file and its disk"
+
+
 class Disk:
     def __init__(
         self, paths: Sequence[Path], direct: bool = True, threads: int | None = None

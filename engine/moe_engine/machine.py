@@ -53,11 +53,16 @@ def ram_limit(asked: int | None, held: int = 0) -> int:
     return min(asked, _cgroup_room(held) or asked)
 
 
+def release_free_memory() -> None:
+    """Hands freed heap back to the kernel, where the C library can (glibc)."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def resident_bytes() -> int:
     """This process's RAM, after it has returned what it no longer uses."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    release_free_memory()
     return _sizes("/proc/self/status")["VmRSS"]
 
 

@@ -12,6 +12,7 @@ from moe_engine.admission import MAX_RUNNING, next_in_line
 from moe_engine.checkpoints.cache import PromptCache
 from moe_engine.checkpoints.report import holdings, prompt_stats
 from moe_engine.checkpoints.saver import Saver
+from moe_engine.disk import explain_read_error
 from moe_engine.errors import UserError
 from moe_engine.generation import Generation, check_request
 from moe_engine.loader import Engine
@@ -215,10 +216,11 @@ class Scheduler:
         except OutOfMemory as error:
             self._make_way(error)
         except (UserError, _native.ReadError) as error:
-            for running in batch:
-                running.generation.finish("error", self._explain(error))
+            why = str(error)
             if isinstance(error, _native.ReadError):
-                self.read_failure = self._explain(error)
+                why = self.read_failure = explain_read_error(self._runner.model.file.path, error)
+            for running in batch:
+                running.generation.finish("error", why)
 
     def _make_way(self, error: OutOfMemory) -> None:
         """The youngest request is parked: its checkpoint can leave the device, and it goes on from
@@ -264,12 +266,6 @@ class Scheduler:
                 self._runner.experts.save_learned()
         except _native.ReadError:  # the next request will report it
             self._warming = False
-
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, UserError):
-            return str(error)
-        path = self._runner.model.file.path
-        return f"{path} could not be read ({error}); check the file and its disk"
 
     def _cancel(self, chosen: Callable[[Generate], bool]) -> None:
         for generation in [running.generation for running in self._running] + self._parked:

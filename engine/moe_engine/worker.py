@@ -19,6 +19,7 @@ from pathlib import Path
 
 from moe_engine import _native
 from moe_engine.checkpoints.setup import build_cache
+from moe_engine.disk import explain_read_error
 from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.loader import load_engine
@@ -76,9 +77,7 @@ def serve(connection: Connection) -> None:
         )
         cache = build_cache(engine, load.settings)
     except _native.ReadError as error:
-        raise UserError(
-            f"{file.path} could not be read ({error}); check the file and its disk"
-        ) from None
+        raise UserError(explain_read_error(file.path, error)) from None
     except OutOfMemory as error:
         raise UserError(
             f"{error}; close other programs, or lower limits.ram or limits.vram"

@@ -8,9 +8,9 @@ from moe_engine import protocol
 from moe_engine.steering.stop_strings import StopScanner
 from moe_engine.tokenizer import StreamDecoder
 from moe_engine.vocabulary import Vocabulary
+from moe_gateway.job import JobEvent
 from moe_gateway.planning import Plan
 from moe_gateway.replies import CallEnd, CallStart, Content, Reasoning, ReplyEvent
-from moe_gateway.supervisor import JobEvent
 
 
 @dataclass(frozen=True)

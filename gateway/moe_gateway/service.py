@@ -7,11 +7,12 @@ import msgspec
 
 from moe_engine.errors import UserError
 from moe_gateway.config.settings import Settings
+from moe_gateway.job import Job
 from moe_gateway.served_model import ServedModel
 from moe_gateway.sessions.registry import Sessions
 from moe_gateway.sessions.session import Session
 from moe_gateway.status.snapshot import Monitor
-from moe_gateway.supervisor import Job, Supervisor
+from moe_gateway.supervisor import NOT_RUNNING, Supervisor
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Service:
             jobs = self._jobs_of([session] if session else gone)
             self.supervisor.fail_jobs("the session was dropped with moe-ctl", jobs)
             if not await self.supervisor.drop(session.id if session else None):
-                raise UserError("the engine is not running; try again once it has loaded")
+                raise UserError(NOT_RUNNING)
             if erased := sessions.forget(session):
                 await erased
         return {"dropped": [session.id for session in gone]}

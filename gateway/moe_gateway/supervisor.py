@@ -6,13 +6,13 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
 from moe_engine import protocol
 from moe_engine.errors import UserError
+from moe_gateway.job import Job
 from moe_gateway.worker_process import WorkerHung, WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -20,28 +20,9 @@ log = logging.getLogger(__name__)
 RESTART_SECONDS = (0, 1, 2, 5, 15, 30)  # by the number of failures in a row
 STABLE_SECONDS = 60  # a worker that served this long ends a row of failures
 STATS_SECONDS = 2.0
+NOT_RUNNING = "the engine is not running; try again once it has loaded"
 
 Question = protocol.GetHoldings | protocol.Drop | protocol.Configure | protocol.Trace
-JobEvent = protocol.Progress | protocol.Token | protocol.Finished
-
-
-@dataclass
-class Job:
-    request: protocol.Generate
-    events: asyncio.Queue[JobEvent] = field(default_factory=asyncio.Queue)
-    finished: asyncio.Future[None] = field(default_factory=asyncio.Future)
-    stage: Literal["queued", "reading", "decoding"] = "queued"
-    watch: Callable[[JobEvent], None] | None = None  # is not held up by a slow client
-    outlived_worker: bool = False
-
-    def deliver(self, event: JobEvent) -> None:
-        self.events.put_nowait(event)
-        if self.watch:
-            self.watch(event)
-        if isinstance(event, protocol.Finished):
-            self.finished.set_result(None)
-        else:
-            self.stage = "decoding" if isinstance(event, protocol.Token) else "reading"
 
 
 class Supervisor:

@@ -17,6 +17,7 @@ from moe_gateway.config.sizes import format_size
 from moe_gateway.config.sources import Sources, changed_settings
 from moe_gateway.config.suites import read_suite
 from moe_gateway.service import Service
+from moe_gateway.supervisor import NOT_RUNNING
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ class Tuner:
     async def _configure(self, settings: protocol.EngineSettings) -> list[str]:
         answer = await self._service.supervisor.configure(settings)
         if answer is None:
-            raise UserError("the engine is not running; try again once it has loaded")
+            raise UserError(NOT_RUNNING)
         if answer.refusal:
             raise UserError(answer.refusal)
         return answer.notes
@@ -106,7 +107,7 @@ class Tuner:
         if asked is None:
             stats = await self._service.supervisor.stats()
             return machine.ram_limit(None, held=sum(stats.ram_use.values()) if stats else 0)
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        total, _ = machine.total_and_available()
         for whose, most in (
             ("this machine has", total),
             ("its cgroup allows", machine.cgroup_ram_limit()),

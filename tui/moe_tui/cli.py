@@ -8,6 +8,7 @@ from moe_engine.errors import UserError
 from moe_gateway.control.client import Control
 from moe_gateway.status.report import report
 from moe_gateway.status.single import single_snapshot
+from moe_gateway.terminal import table
 from moe_tui import sessions
 
 __all__ = ["main"]
@@ -36,7 +37,6 @@ def _once(control: Control) -> None:
         sys.exit(f"moe-top: {error}")
     if listed:
         rows = [list(sessions.COLUMNS), *map(sessions.cells, listed)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+        lines += ["", *table(rows, left=len(sessions.COLUMNS))]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
     print(*lines, sep="\n")

@@ -16,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from moe_engine.errors import UserError
+from moe_engine.machine import release_free_memory
 from moe_gateway.api import chat, completions, llama, messages, responses
 from moe_gateway.api.bodies import decode_body, read_body
 from moe_gateway.api.chat.request import ChatRequest
@@ -25,7 +26,6 @@ from moe_gateway.api.guards import guarded
 from moe_gateway.api.messages.request import MessagesRequest
 from moe_gateway.api.responses.request import ResponsesRequest
 from moe_gateway.chat_page import page_routes
-from moe_gateway.footprint import release_free_memory
 from moe_gateway.planning import Planner
 from moe_gateway.service import Service
 from moe_gateway.sessions.caller import caller_of

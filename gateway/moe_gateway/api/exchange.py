@@ -14,12 +14,12 @@ from starlette.types import Receive, Scope, Send
 from moe_engine.protocol import Token
 from moe_gateway.api.errors import ApiError, Json, json_response
 from moe_gateway.generation import Done, Event, Failed, Generation
+from moe_gateway.job import Job, JobEvent
 from moe_gateway.planning import Plan
 from moe_gateway.replies import CallEnd
 from moe_gateway.service import Service
 from moe_gateway.sessions.caller import Caller
 from moe_gateway.sessions.visit import Visit
-from moe_gateway.supervisor import Job, JobEvent
 
 log = logging.getLogger(__name__)
 

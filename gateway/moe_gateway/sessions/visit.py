@@ -8,6 +8,7 @@ import msgspec
 from moe_engine import protocol
 from moe_gateway.conversation import Call, Message
 from moe_gateway.generation import CallBroken, Done, Event
+from moe_gateway.job import JobEvent
 from moe_gateway.json_input import parse_json
 from moe_gateway.planning import Plan
 from moe_gateway.replies import CallEnd, Content, Reasoning
@@ -51,7 +52,7 @@ class Visit:
             self._expected, self._cause = self._expectation()
             session.outline, session.last_turn = plan.outline, None
 
-    def note(self, event: protocol.Progress | protocol.Token | protocol.Finished) -> None:
+    def note(self, event: JobEvent) -> None:
         if isinstance(event, protocol.Token):
             self._tokens.append(event.token)
         elif isinstance(event, protocol.Progress):

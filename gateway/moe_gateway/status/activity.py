@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from moe_engine.protocol import Finished, Generate, Progress, Token
+from moe_engine.protocol import Generate, Progress, Token
+from moe_gateway.job import JobEvent
 from moe_gateway.status.latencies import Latencies
 from moe_gateway.status.rates import History, Pace
 
@@ -75,7 +76,7 @@ class Flight:
         self._stage, self._pace = "queued", Pace(0, self._arrived_at, 0)
         self._cached = self._read = self._output = 0
 
-    def note(self, event: Progress | Token | Finished) -> None:
+    def note(self, event: JobEvent) -> None:
         now = self._activity.clock()
         if isinstance(event, Token):
             self._token(now)

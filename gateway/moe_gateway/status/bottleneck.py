@@ -1,10 +1,7 @@
 """Names what limits speed, and the setting that would help."""
 
-from typing import Any
-
 from moe_gateway.config.settings import Settings
-
-Json = dict[str, Any]
+from moe_gateway.status.wording import Json
 
 LONG_PROMPT_TOKENS = 512
 DISK_BOUND_SHARE = 0.7

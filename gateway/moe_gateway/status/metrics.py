@@ -10,9 +10,7 @@ from prometheus_client.registry import Collector
 
 from moe_gateway.status.activity import OUTCOMES
 from moe_gateway.status.gpu import THROTTLES
-from moe_gateway.status.wording import TIERS
-
-Json = dict[str, Any]
+from moe_gateway.status.wording import TIERS, Json
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
