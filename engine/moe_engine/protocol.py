@@ -285,7 +285,7 @@ class PromptStats(Record, frozen=True, kw_only=True):
 
 class DraftStats(Record, frozen=True, kw_only=True):
     tokens: int  # the most in a step
-    paying: bool  # False while steps without drafts are faster
+    paying: bool  # False while steps without drafts are faster, or drafts find no memory
     drafted: int
     accepted: int
 

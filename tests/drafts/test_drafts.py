@@ -11,6 +11,7 @@ from benchmarks.standin.writer import write_standin
 from moe_engine import _native
 from moe_engine.batch import Feed
 from moe_engine.drafts.governor import Governor
+from moe_engine.memory.arena import OutOfMemory
 from moe_engine.protocol import Cancel, Sampling
 from moe_engine.sampling import Draw
 from moe_engine.vocabulary import Vocabulary
@@ -159,6 +160,23 @@ def test_memory_is_held_only_while_drafting(model):
         governor.drafting = True
         r.finish()
         assert "drafts" not in arena.use
+
+
+def test_drafts_that_find_no_memory_show_as_paused(model):
+    with rig(model, draft_tokens=2) as r:
+        follow(r, [0], 0)
+        allocate = r.runner.arena.allocate
+
+        def all_but_drafts(purpose, nbytes):
+            if purpose == "drafts":
+                raise OutOfMemory("full")
+            return allocate(purpose, nbytes)
+
+        with mock.patch.object(r.runner.arena, "allocate", all_but_drafts):
+            r.ask(PROMPT, 5)
+        assert (r.stats().drafts.paying, r.stats().drafts.drafted) == (False, 0)
+        r.ask(PROMPT, 5)
+        assert r.stats().drafts.paying
 
 
 def test_a_request_does_not_draft_while_another_is_read(model):

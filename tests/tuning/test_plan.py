@@ -115,6 +115,12 @@ def test_it_names_a_setting_that_the_cpu_ignores(plan):
     assert "engine.storage = kvikio has no effect on the CPU" in forecast["notes"]
 
 
+def test_it_counts_kvikio(plan):
+    direct, kvikio = (plan(*H200, engine__storage=name) for name in ("direct", "kvikio"))
+    assert kvikio["bytes"]["ram"]["runtime"] - direct["bytes"]["ram"]["runtime"] == 6 * MIB
+    assert "kvikio" in kvikio["notes"][0] and not direct["notes"]
+
+
 def test_what_does_not_fit_is_explained(ctl, plan, full_size):
     forecast = plan("--ram", "16G", "--vram", "2G", *RATES)
     assert forecast["device"] == "cpu" and "limits.vram allows 1,792 MiB" in forecast["notes"][0]

@@ -25,6 +25,7 @@ class Drafter:
         self.governor = Governor()
         self._copies: list[Block] = []
         self._drafted = self._accepted = 0
+        self._fits = True
 
     def prepare(self, sequence: Sequence, generation: Generation) -> int:
         """How many tokens the next step can draft, with the memory for them taken."""
@@ -40,9 +41,10 @@ class Drafter:
             runner.sequences.make_room(sequence, 1 + count)
             while len(self._copies) < self._most:
                 self._copies.append(runner.arena.allocate("drafts", state_bytes))
+            self._fits = True
         except OutOfMemory:
-            return 0
-        return count
+            self._fits = False
+        return count if self._fits else 0
 
     def read(self, sequence: Sequence, token: int, count: int) -> list[int]:
         """Reads the token and at most `count` drafts, which it returns for `check`."""
@@ -82,7 +84,7 @@ class Drafter:
             return None
         return DraftStats(
             tokens=self._most,
-            paying=self.governor.favoured,
+            paying=self.governor.favoured and self._fits,
             drafted=self._drafted,
             accepted=self._accepted,
         )

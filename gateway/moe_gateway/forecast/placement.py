@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moe_engine import gds
 from moe_engine.errors import UserError
 from moe_engine.loader import RAM_HEADROOM
 from moe_engine.memory.base import MIB, round_up
@@ -32,6 +33,7 @@ CONVERSATION_TOKENS = 8192  # as in `moe-ctl bench`
 PROCESS_BYTES = 116 * MIB
 PROCESS_BYTES_PER_TOKEN = 330
 CUDA_RAM_BYTES = 300 * MIB  # the driver's libraries
+KVIKIO_RAM_BYTES = 6 * MIB  # its library; the bounce buffers come out of RAM_HEADROOM
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,11 @@ def _choose_device(
             hardware.cuda_context_bytes + driver_headroom(model, hardware.ram_limit) + SMALL_BUFFERS
         )
         vram = Budget(max(0, vram_limit(settings.vram_limit, hardware.usable_vram)), cuda)
-        ram = Budget(hardware.ram_limit, runtime + CUDA_RAM_BYTES)
+        kvikio = gds.wanted(settings)
+        ram = Budget(hardware.ram_limit, runtime + CUDA_RAM_BYTES + kvikio * KVIKIO_RAM_BYTES)
+        note = "storage: planned with kvikio, which reads a prompt's uncached experts into VRAM"
         try:
-            return make_plan(model, settings, ram, vram), ()
+            return make_plan(model, settings, ram, vram), (note,) * kvikio
         except DoesNotFit as error:
             if error.key != "limits.vram" or settings.device == "cuda":
                 raise
