@@ -6,6 +6,7 @@ The checks share one installation and run in order, since a start is slow under 
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -222,3 +223,14 @@ def test_uninstalling_stops_it_and_keeps_the_data():
     assert not CONFIG.exists() and not list(HOME.glob(".config/systemd/**/moe-gateway*"))
     assert MODEL.exists() and list(HOME.glob(".cache/moe-gateway/checkpoints/*/*.checkpoint"))
     assert "Traceback" not in journal()
+
+
+def test_a_config_folder_that_the_manager_does_not_know(monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(HOME / "my settings"))
+    ctl("install")
+    ctl("install", "--uninstall")
+    advice = shlex.split(ctl("install").rpartition("login: ")[2])
+    run(*(word for word in advice if word != "--now"))
+    assert unit("LoadState") == "loaded"
+    ctl("install", "--uninstall")
+    assert not list(HOME.glob("*/systemd/**/moe-gateway*"))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,7 +49,8 @@ def install(model: str | None, model_folders: Sequence[str]) -> list[str]:
         manager.systemctl("reset-failed", manager.UNIT)
     if manager.systemctl("show", "--property=MainPID", "--value", manager.UNIT).strip() != "0":
         return [*lines, "to apply it: systemctl --user restart moe-gateway"]
-    return [*lines, "to start it, now and at each login: systemctl --user enable --now moe-gateway"]
+    name = "moe-gateway" if manager.finds_unit() else shlex.quote(str(path))
+    return [*lines, f"to start it, now and at each login: systemctl --user enable --now {name}"]
 
 
 def uninstall() -> list[str]:
@@ -57,7 +59,9 @@ def uninstall() -> list[str]:
         return [f"there is no {path}, so nothing is removed"]
     if managed := manager.version() is not None:
         manager.systemctl("daemon-reload")
-        manager.systemctl("disable", "--now", manager.UNIT)
+        if manager.finds_unit():
+            manager.systemctl("stop", manager.UNIT)  # first, since disabling unlinks a linked unit
+            manager.systemctl("disable", manager.UNIT)
     for leftover in (path, *path.parent.glob(f"*.wants/{path.name}")):
         leftover.unlink(missing_ok=True)
     if managed:

@@ -55,6 +55,11 @@ def cgroup() -> Path | None:
     return None
 
 
+def finds_unit() -> bool:
+    """It does not where XDG_CONFIG_HOME is set for the shell alone, until the unit is linked."""
+    return systemctl("show", "--property=LoadState", "--value", UNIT).strip() != "not-found"
+
+
 def has_failed() -> bool:
     """Also while it waits for another try."""
     return systemctl("show", "--property=Result", "--value", UNIT).strip() != "success"
