@@ -50,7 +50,7 @@ test-systemd: $(TEST_INSTALLED)
 	@$(BIN)/python -c 'import moe_gateway.doctor.checkup, moe_gateway.systemd.installation'
 	@env $(GUEST_PYTEST) --collect-only >/dev/null
 	GUEST_MEM=1536 GUEST_TIMEOUT=7200 tests/appliance/systemd-guest.sh . env DISPOSABLE_GUEST=1 \
-	    $(GUEST_PYTEST) -v -x -s --timeout 1800 --durations 0 $(ARGS)
+	    $(GUEST_PYTEST) -v -x -s --timeout 1800 $(ARGS)
 
 # Each kind goes into a clean environment outside the checkout. `git` has only what is committed.
 FROM ?= wheel sdist git
