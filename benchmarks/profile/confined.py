@@ -24,7 +24,7 @@ class Confined:
             command = self._cgroup.around(command)
         except OSError as error:
             limit = min(filter(None, (group.limit() for group in memory_groups())), default=0)
-            cap = f"capped at {limit >> 20} MiB by the benchmark's own" if limit else "not capped"
+            cap = f"capped at {limit >> 20} MiB by an outer cgroup" if limit else "not capped"
             self._notes["no_cgroup"] = f"RAM is {cap}, and its peak is RSS: {error}"
         vram = VramGauge()
         self.process = subprocess.Popen(command, **popen)
