@@ -120,6 +120,13 @@ def test_heat_battery_and_long_prompts_come_first():
     assert names == ["prompt", "disk", "battery", "heat"]
 
 
+@pytest.mark.parametrize(("gpu", "name"), [(0.23, "disk"), (0.95, "prompt"), (None, "prompt")])
+def test_a_prompt_is_not_blamed_on_a_gpu_that_waits_for_the_disk(gpu, name):
+    status = laptop()
+    status["recent"]["disk"]["busy_share"], status["sensors"]["gpu"]["busy_share"] = 0.66, gpu
+    assert bottleneck(status, Settings())["name"] == name
+
+
 @pytest.mark.parametrize(("requests", "rate", "asked"), [(1, None, 2), (1, 0, 1), (0, None, 1)])
 def test_a_single_look_at_a_busy_gateway_gets_rates(requests, rate, asked, monkeypatch):
     monkeypatch.setattr(single, "SAMPLE_SECONDS", 0)

@@ -24,7 +24,8 @@ def bottleneck(status: Json, settings: Settings) -> Json | None:
     if requests and sensors["power"] == "battery":
         return _found("battery", "Battery power slows the machine; plug it in")
     if any(map(_reads_long_prompt, requests)):
-        if (recent["disk"]["busy_share"] or 0) > DISK_BOUND_SHARE:
+        gpu_busy = (on_gpu and (sensors["gpu"] or {}).get("busy_share")) or 1
+        if (recent["disk"]["busy_share"] or 0) > min(DISK_BOUND_SHARE, gpu_busy):
             return _found("disk", f"The prompt waits for experts from the SSD; {more_ram}")
         return _found("prompt", f"Computing an uncached prompt; {faster}")
     if not (step := recent["step_seconds"]):
