@@ -77,6 +77,18 @@ def test_it_serves_and_keeps_its_caches(tiny_model, tmp_path, device, share_kern
     assert abs(stats.vram_use.get("CUDA", 0) - free_stats.vram_use.get("CUDA", 0)) < 32 << 20
 
 
+def test_it_serves_in_the_units_namespaces(tiny_model, tmp_path, device, share_kernels):
+    (own := tmp_path / "own").mkdir()
+    wrappers = [sys.executable, HERE / "in_namespaces.py", own, *AS_UNIT]
+    if (probe := subprocess.run([*wrappers, "/bin/true"], capture_output=True)).returncode:
+        pytest.skip(f"no namespaces can be made here: {probe.stderr.decode().splitlines()[-1]}")
+    subprocess.run([*wrappers, "/bin/sh", "-c", 'touch "$0/own/a" "$0/b"', tmp_path])
+    assert (own / "a").exists() and not (tmp_path / "b").exists()
+    with share_kernels(own / "cache"):
+        ready, _, _ = serve(tiny_model(), own, device, wrappers)
+    assert (ready.device == "cpu") == (device == "cpu")
+
+
 NVML = """
 import pynvml
 from moe_engine.protocol import EngineSettings
