@@ -32,7 +32,10 @@ def log_errors_only(level: int, text: bytes, _: object) -> None:
 def host_buffer_type(pinned: bool) -> int:
     """Ask for pinned memory by name: left pageable, uploads are several times slower."""
     library, name = ("cuda.so.1", "cuda_host") if pinned else ("base.so", "cpu")
-    ggml = ctypes.CDLL(str(Path(lc.__file__).parent / "lib" / f"libggml-{library}"))
+    path = Path(lc.__file__).parent / "lib" / f"libggml-{library}"
+    if not path.exists():
+        sys.exit("this llama-cpp-python has no CUDA; build it with benchmarks/peer/build_cuda.sh")
+    ggml = ctypes.CDLL(str(path))
     function = ggml[f"ggml_backend_{name}_buffer_type"]
     function.restype = ctypes.c_void_p
     return int(function())
