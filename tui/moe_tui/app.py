@@ -18,6 +18,7 @@ from textual.widgets import Static
 from moe_engine.errors import UserError
 from moe_gateway.control.client import Control
 from moe_gateway.status.report import rows
+from moe_gateway.status.session_wording import details
 from moe_gateway.status.wording import Json
 from moe_gateway.terminal import printable
 from moe_tui import drawing, expert_map, panels
@@ -174,8 +175,6 @@ class Top(App[None]):
             self.push_screen(Facts("status", rows(self.status)))
 
     def on_data_table_row_selected(self) -> None:
-        from moe_gateway.ctl.sessions import details  # Typer would slow the start
-
         if session := self._table.chosen:
             self.push_screen(Facts("session", details(session).items()))
 

@@ -7,7 +7,7 @@ from starlette.routing import Route
 
 from moe_engine.errors import UserError
 from moe_gateway.api.errors import json_response
-from moe_gateway.supervisor import Supervisor
+from moe_gateway.supervisor import NOT_RUNNING, Supervisor
 from moe_gateway.tuner import Change, Tuner
 
 
@@ -30,7 +30,7 @@ def tuning_routes(tuner: Tuner, supervisor: Supervisor) -> list[Route]:
     async def trace(request: Request) -> Response:
         routing = await supervisor.trace(on="stop" not in request.query_params)
         if routing is None:
-            raise UserError("the engine is not running; try again once it has loaded")
+            raise UserError(NOT_RUNNING)
         return Response(msgspec.json.encode(routing), media_type="application/json")
 
     return [

@@ -12,11 +12,10 @@ from moe_engine.errors import UserError
 from moe_gateway.config.assignment import Assignment, parse_assignment
 from moe_gateway.config.text_file import read_text_file
 from moe_gateway.control.client import Control, Refusal
+from moe_gateway.ctl.options import AsJson, Port
 from moe_gateway.terminal import printable
 
 Json = dict[str, Any]
-Port = Annotated[int | None, Option(help="Which gateway, if several run.")]
-AsJson = Annotated[bool, Option("--json", help="Print it for a program to read.")]
 
 CHANGE_SECONDS = 330  # a change waits for the prompt pass that is under way
 
