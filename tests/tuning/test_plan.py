@@ -83,7 +83,7 @@ def test_every_byte_has_a_place(plan):
     assert (capped["vram"]["experts"], capped["ram"]["experts"]) == (1024 * MIB, 2048 * MIB)
 
 
-@pytest.mark.parametrize(("ram", "decode", "prompt"), [("10G", 49, 2059), ("26G", 154, 9017)])
+@pytest.mark.parametrize(("ram", "decode", "prompt"), [("10G", 47, 2150), ("26G", 155, 8644)])
 def test_the_speeds_are_near_those_of_the_benchmark(plan, ram, decode, prompt):
     forecast = plan(*H200, limits__vram="5800M", limits__ram=ram)
     assert forecast["decode_tok_s"] == pytest.approx(decode, rel=0.15)

@@ -72,13 +72,13 @@ def _token(
         return {"cpu": (dense + routed) / (CPU_SHARE * rates["ram"]), "disk": disk}
     expert = routed / layers / used
     upload, compute = expert / rates["bus"], expert / (CPU_SHARE * rates["ram"])
-    if model.dense:  # whose misses are never uploaded
-        upload = compute
+    # A dense model uploads no misses. When RAM is short, promotions take the slots that they need.
+    uploads = not model.dense and not placement.disk["experts"]
     misses = sum(
         math.comb(used, n)
         * hits["ram"] ** n
         * (1 - hits["ram"]) ** (used - n)
-        * min(max(sent * upload, (n - sent) * compute) for sent in range(n + 1))
+        * min(max(sent * upload, (n - sent) * compute) for sent in range(n * uploads + 1))
         for n in range(used + 1)
     )
     return {
