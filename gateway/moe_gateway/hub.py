@@ -35,7 +35,7 @@ def listing(repository: str, quant: str) -> Listing:
             "private"
         ) from None
     except Exception as error:  # the library's errors depend on its version's HTTP client
-        why = (str(error) or type(error).__name__).strip().split("\n")[0]
+        why = (str(error) or type(error).__name__).strip().split("\n")[0].removesuffix(": None.")
         raise UserError(
             f"{repository} cannot be listed ({why}); check the network, and HF_TOKEN if it is set"
         ) from None
