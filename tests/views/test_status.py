@@ -1,5 +1,6 @@
 """The snapshot's arithmetic, on a clock that the tests move."""
 
+import tracemalloc
 from unittest.mock import Mock
 
 import pytest
@@ -10,7 +11,7 @@ from moe_gateway.config.settings import Settings
 from moe_gateway.status import single, wording
 from moe_gateway.status.activity import Activity
 from moe_gateway.status.bottleneck import bottleneck
-from moe_gateway.status.rates import HISTORY_SECONDS, History
+from moe_gateway.status.rates import HISTORY_SECONDS, History, Pace
 from moe_gateway.status.recent import Recent
 from tests.views.samples import laptop
 
@@ -105,6 +106,16 @@ def test_the_largest_part_is_the_bottleneck(part, cache, remedy):
     found = bottleneck(status, Settings(cache=cache))
     assert found["name"] == part and found["advice"].endswith(f"60% of a token; {remedy}")
     assert len(found["advice"]) <= 76
+
+
+def test_a_burst_of_tokens_keeps_its_rate_in_bounded_memory():
+    pace = Pace(5, 0, 0)
+    tracemalloc.start()
+    for count in range(1, 50_001):
+        pace.mark(count / 1e5, count)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1 << 20 and pace.rate(0.5) == pytest.approx(1e5)
 
 
 def test_heat_battery_and_long_prompts_come_first():

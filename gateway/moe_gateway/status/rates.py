@@ -4,13 +4,14 @@ import math
 from collections import deque
 
 HISTORY_SECONDS = 240
+MOST_MARKS = 4096  # a faster count gets a shorter window
 
 
 class Pace:
     """The recent rate of a growing count."""
 
     def __init__(self, window_seconds: float, at: float, count: int) -> None:
-        self._window, self._marks = window_seconds, deque([(at, count)])
+        self._window, self._marks = window_seconds, deque([(at, count)], MOST_MARKS)
 
     @property
     def marked_at(self) -> float:
