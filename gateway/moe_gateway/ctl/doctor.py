@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from moe_gateway.ctl.settings import AsJson, Port
+from moe_gateway.ctl.options import AsJson, Port
 from moe_gateway.terminal import printable
 
 

@@ -15,7 +15,7 @@ from moe_engine.shards import model_name
 from moe_gateway.config.assignment import Assignment, parse_assignment
 from moe_gateway.config.sizes import flag_size
 from moe_gateway.control.client import Control
-from moe_gateway.ctl.settings import AsJson
+from moe_gateway.ctl.options import AsJson
 from moe_gateway.terminal import printable
 
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from moe_gateway.catalogue import FILES, STARTER_NAME, parse_name
 from moe_gateway.config import folders
-from moe_gateway.ctl.settings import AsJson
+from moe_gateway.ctl.options import AsJson
 from moe_gateway.terminal import printable
 
 

@@ -17,7 +17,7 @@ from moe_gateway.addresses import base_url
 from moe_gateway.config.sizes import flag_size, format_size
 from moe_gateway.config.suites import read_suite
 from moe_gateway.control.client import Control
-from moe_gateway.ctl.settings import AsJson, Port
+from moe_gateway.ctl.options import AsJson, Port
 from moe_gateway.terminal import printable, table
 
 app = Typer(no_args_is_help=True, help="Record routing, rank experts, and try cache sizes.")
