@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -10,8 +11,9 @@ import pytest
 
 from tests.gateway.harness import CHAT, HELLO, clean_environment, eventually
 
+pytestmark = pytest.mark.skipif("INSTALLED" not in os.environ, reason="run `make test-install`")
 
-@pytest.mark.skipif("INSTALLED" not in os.environ, reason="run `make test-install`")
+
 def test_it_serves_from_outside_the_checkout(tiny_model, tmp_path):
     scripts, log = Path(os.environ["INSTALLED"], "bin"), tmp_path / "log"
     outside = {"cwd": tmp_path, "env": clean_environment(tmp_path) | {"PATH": str(scripts)}}
@@ -39,3 +41,16 @@ def test_it_serves_from_outside_the_checkout(tiny_model, tmp_path):
     run("python", "-c", "from moe_tui.app import Top; open(Top(None).css_path[0])")
     run("moe-ctl", "install", "--model", tiny_model())
     assert str(scripts) in (tmp_path / ".config/systemd/user/moe-gateway.service").read_text()
+
+
+def test_the_cuda12_extra_switches_to_a_compiler_that_older_drivers_can_run(tmp_path):
+    python = Path(os.environ["INSTALLED"], "bin/python")
+    report = [python, "-c", "from moe_engine.ops.cuda import compiler; print(*compiler.version())"]
+
+    def compiler_major():
+        return int(subprocess.check_output(report, cwd=tmp_path).split()[0])
+
+    assert compiler_major() >= 13
+    install = ["--python", python, "install", "-q", "--no-compile", "moe-gateway[cuda12]"]
+    subprocess.run([sys.executable, "-m", "pip", *install], cwd=tmp_path, check=True)
+    assert compiler_major() == 12

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +53,18 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+@functools.cache
+def _choose_library() -> None:
+    """The `cuda12` extra puts NVRTC 12 beside 13. cuda-bindings takes the one that is already
+    loaded, and otherwise the newest, whose code an older driver cannot run."""
+    with contextlib.suppress(metadata.PackageNotFoundError, OSError):
+        if metadata.version("cuda-bindings").startswith("12."):
+            wheel = metadata.distribution("nvidia-cuda-nvrtc-cu12")
+            ctypes.CDLL(str(wheel.locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")))
+
+
 def version() -> tuple[int, int]:
+    _choose_library()
     major, minor = _checked(nvrtc.nvrtcVersion())
     return major, minor
 
@@ -59,6 +73,7 @@ def compile_kernels(
     capability: int, defines: Mapping[str, object], cache_dir: str | None
 ) -> list[Image]:
     """One loadable image for each .cu file. A card newer than NVRTC gets PTX."""
+    _choose_library()
     known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= capability)
     target = f"sm_{known}" if known == capability else f"compute_{known}"
     options = [f"-arch={target}", "-std=c++17", "--fmad=false", "-default-device"]
