@@ -1,9 +1,12 @@
+import json
 import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import psutil
@@ -129,9 +132,12 @@ def test_an_engine_error_ends_each_stream_in_its_own_way(gateway):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_cancels(gateway, stream):
     gateway.will_say("Hmm", then="hang")
-    with pytest.raises(httpx.ReadTimeout):
-        gateway.http.post("/v1/completions", json={"prompt": "a", "stream": stream}, timeout=0.3)
-    assert eventually(lambda: gateway.commands("Cancel"))[0]["id"] == gateway.request["id"]
+    with closing(HTTPConnection(gateway.url.removeprefix("http://"))) as client:
+        client.request("POST", "/v1/completions", json.dumps({"prompt": "a", "stream": stream}))
+        (request,) = eventually(lambda: gateway.commands("Generate"))
+        cancel = {"type": "Cancel", "id": request["id"]}
+        assert cancel not in gateway.commands("Cancel")
+    eventually(lambda: cancel in gateway.commands("Cancel"))
     eventually(lambda: gateway.http.get("/status").json()["engine"]["running"] == 0)
 
 
