@@ -108,7 +108,7 @@ def _judge(daemon: Daemon, record: Record, readings: growth.Readings, ram: int) 
     for what in MUST_HAPPEN:
         if not record.counts[what]:
             record.fail(f"there were no {what}; raise --minutes or lower --think")
-    levels = growth.levels(readings)
+    levels = growth.levels(readings, record.recovered_at)
     if record.seconds >= faults.LONG_RUN_SECONDS:  # a shorter run is still warming up
         for line in growth.grown(levels):
             record.fail(line)

@@ -23,6 +23,7 @@ def inject(daemon: Daemon, record: Record, ram_bytes: int, on_gpu: bool) -> None
     long = record.seconds >= LONG_RUN_SECONDS
     kills, sizes = list(KILLS if long else FEW_KILLS), _sizes(ram_bytes, on_gpu)
     resize_at, resize_every = 0.0, 1 / RESIZES if long else 4 / RESIZES
+    serving = daemon.worker()
     while not record.over.wait(TICK_SECONDS):
         now = record.elapsed / record.seconds
         daemon.set_disk_full(any(start <= now < end for start, end in FULL_DISK))
@@ -33,6 +34,8 @@ def inject(daemon: Daemon, record: Record, ram_bytes: int, on_gpu: bool) -> None
         busy = any(request["stage"] != "queued" for request in status["activity"]["requests"])
         if not busy or status["state"] != "ready" or not (worker := daemon.worker()):
             continue
+        if worker != serving:
+            serving, record.recovered_at = worker, now
         if kill:
             record.kills.append(time.monotonic())
             worker.kill()

@@ -33,18 +33,23 @@ def watch(daemon: Daemon, record: Record, readings: Readings) -> None:
         readings.setdefault("together", []).append((now, together))
 
 
-def levels(readings: Readings) -> dict[str, list[float]]:
-    """Early and late. Memory is a median; the others come and go with requests, so their floor."""
+def levels(readings: Readings, recovered_at: float) -> dict[str, list[float]]:
+    """Early and late. Memory is a median; the others come and go with requests, so their floor.
+
+    Nothing before `recovered_at` counts: the last restart's back-off can reach into EARLY.
+    """
     found = defaultdict(list)
     for name, series in readings.items():
         for start, end in (EARLY, LATE) if name != "together" else ():
-            if values := [value for at, value in series if start <= at <= end]:
+            if values := [value for at, value in series if max(start, recovered_at) <= at <= end]:
                 level = statistics.median(values) if name.endswith("mib") else min(values)
                 found[name].append(round(level, 1))
     return dict(found)
 
 
 def grown(found: dict[str, list[float]]) -> list[str]:
+    if not found or any(len(pair) < 2 for pair in found.values()):
+        return ["the last worker served too briefly to judge growth; raise --minutes"]
     return [
         f"{name} grew from {pair[0]} to {pair[-1]}"
         for name, pair in found.items()

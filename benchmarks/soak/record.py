@@ -15,6 +15,7 @@ class Record:
         self.counts: Counter[str] = Counter()
         self.failures: list[str] = []
         self.kills: list[float] = []  # by the monotonic clock
+        self.recovered_at = 0.0  # the share of the run at which the newest worker was seen serving
         self._lock = threading.Lock()
 
     @property

@@ -43,5 +43,13 @@ def test_a_leak_is_growth_and_a_burst_is_not():
         "worker threads": [(at, 14 + at // 0.1) for at in shares],
         "gateway descriptors": [(at, 15 + 8 * (at > 0.85)) for at in shares],
     }
-    grown = growth.grown(growth.levels(readings))
+    grown = growth.grown(growth.levels(readings, 0.4))
     assert [line.partition(" grew")[0] for line in grown] == ["worker mib", "worker threads"]
+
+
+def test_growth_is_judged_from_the_last_workers_recovery():
+    shares = [n / 100 for n in range(101)]
+    readings = {"worker threads": [(at, 1 if at < 0.51 else 18) for at in shares]}
+    assert growth.levels(readings, 0.51) == {"worker threads": [18, 18]}
+    assert not growth.grown(growth.levels(readings, 0.51))
+    assert "too briefly" in growth.grown(growth.levels(readings, 0.7))[0]
