@@ -16,6 +16,7 @@ EARLY, LATE = (0.47, 0.67), (0.8, 1.0)  # shares of the run: whole cycles of res
 ALLOWED = {"mib": 8, "threads": 2, "descriptors": 2}
 
 Readings = dict[str, list[tuple[float, float]]]  # by name: the share of the run, and the value
+Levels = dict[str, list[list[float]]]  # early and late: memory's median, a count's floor and peak
 
 
 def watch(daemon: Daemon, record: Record, readings: Readings) -> None:
@@ -33,25 +34,24 @@ def watch(daemon: Daemon, record: Record, readings: Readings) -> None:
         readings.setdefault("together", []).append((now, together))
 
 
-def levels(readings: Readings, recovered_at: float) -> dict[str, list[float]]:
-    """Early and late. Memory is a median; the others come and go with requests, so their floor.
-
-    Nothing before `recovered_at` counts: the last restart's back-off can reach into EARLY.
-    """
+def levels(readings: Readings, recovered_at: float) -> Levels:
+    """Nothing before `recovered_at` counts: the last restart's back-off can reach into EARLY."""
     found = defaultdict(list)
     for name, series in readings.items():
         for start, end in (EARLY, LATE) if name != "together" else ():
             if values := [value for at, value in series if max(start, recovered_at) <= at <= end]:
-                level = statistics.median(values) if name.endswith("mib") else min(values)
-                found[name].append(round(level, 1))
+                median = round(statistics.median(values), 1)
+                found[name].append([median] if name.endswith("mib") else [min(values), max(values)])
     return dict(found)
 
 
-def grown(found: dict[str, list[float]]) -> list[str]:
+def grown(found: Levels) -> list[str]:
+    """A leak raises a count's floor and its peak. A burst raises only the peak, and a load
+    without pauses only the floor."""
     if not found or any(len(pair) < 2 for pair in found.values()):
         return ["the last worker served too briefly to judge growth; raise --minutes"]
     return [
-        f"{name} grew from {pair[0]} to {pair[-1]}"
-        for name, pair in found.items()
-        if pair[-1] - pair[0] > ALLOWED[name.split()[1]]
+        f"{name} grew from {early} to {late}"
+        for name, (early, late) in found.items()
+        if all(b - a > ALLOWED[name.split()[1]] for a, b in zip(early, late, strict=True))
     ]

@@ -50,6 +50,12 @@ def test_a_leak_is_growth_and_a_burst_is_not():
 def test_growth_is_judged_from_the_last_workers_recovery():
     shares = [n / 100 for n in range(101)]
     readings = {"worker threads": [(at, 1 if at < 0.51 else 18) for at in shares]}
-    assert growth.levels(readings, 0.51) == {"worker threads": [18, 18]}
+    assert growth.levels(readings, 0.51) == {"worker threads": [[18, 18], [18, 18]]}
     assert not growth.grown(growth.levels(readings, 0.51))
     assert "too briefly" in growth.grown(growth.levels(readings, 0.7))[0]
+
+
+@pytest.mark.parametrize("leak", [0, 3])
+def test_a_load_without_pauses_neither_is_a_leak_nor_hides_one(leak):
+    series = [(n / 100, 24 if n == 50 else 30 + n % 3 + leak * (n > 70)) for n in range(101)]
+    assert bool(growth.grown(growth.levels({"gateway descriptors": series}, 0.4))) == bool(leak)
