@@ -128,7 +128,11 @@ class Measurements:
         made = sum(reply.completion_tokens for reply in complete_all(tokens))
         seconds, after = time.perf_counter() - start, client.status()
         steps = after["engine"]["decode_steps"] - before["engine"]["decode_steps"]
-        return {"tok_s": made / seconds, "tokens_per_step": made / steps, **traffic(before, after)}
+        return {
+            "tok_s": made / seconds,
+            "tokens_per_step": made / steps,
+            **traffic(before, after, made),
+        }
 
     def _prompts(self, shift: int) -> CountingPrompts:
         """Each begins with tokens of its own, at this step of the trace."""

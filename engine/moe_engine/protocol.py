@@ -155,6 +155,7 @@ class Configure(Message, frozen=True, kw_only=True):
 
     id: int
     settings: EngineSettings
+    caps: list[str] = []  # the shares that need not fit, as at a start
 
 
 class Configured(Message, frozen=True, kw_only=True):
@@ -261,6 +262,7 @@ class ExpertStats(Record, frozen=True, kw_only=True):
     disk_hits: int = 0
     skipped: int = 0  # under `experts_required`; they are no hits
     uploads: int = 0  # RAM hits that the GPU fetched; the CPU computed the other misses
+    promotions: int = 0  # experts that moved to VRAM in the background
     disk_bytes: int = 0
     disk_seconds: float = 0.0  # with at least one read in flight
     bus_bytes: int = 0  # uploads that decoding waited for

@@ -27,7 +27,12 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/status" and server.is_gateway:
             n = server.generated
             experts = ExpertStats(
-                vram_hits=6 * n, ram_hits=3 * n, disk_hits=n, disk_bytes=n << 30, disk_seconds=n / 2
+                promotions=2 * n,
+                vram_hits=6 * n,
+                ram_hits=3 * n,
+                disk_hits=n,
+                disk_bytes=n << 30,
+                disk_seconds=n / 2,
             )
             self.answer(200, {"engine": msgspec.to_builtins(Stats(experts=experts))})
         else:
@@ -45,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
         usage = {
             "prompt_tokens": len(prompt) // (4 if isinstance(prompt, str) else 1),
             "completion_tokens": count,
-            "prompt_tokens_details": {"cached_tokens": server.cached},
+            "prompt_tokens_details": {"cached_tokens": server.cached(body)},
         }
         events = [{"choices": [{"text": ""}]}, *[{"choices": [choice]}] * count, {"usage": usage}]
         frames = [": ping", *(f"data: {json.dumps(event)}" for event in events), "data: [DONE]"]
@@ -66,7 +71,8 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setattr("moe_gateway.bench.client.time", clock)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(requests=[], generated=0, cached=0, is_gateway=True, fault=None)
+        vars(server).update(requests=[], generated=0, is_gateway=True, fault=None)
+        server.cached = lambda _: 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -89,6 +95,7 @@ def test_speeds_come_from_the_first_token_and_those_after_it(server):
     assert median["prompt_tok_s"] == pytest.approx(600 / TICK)
     assert (median["decode_tokens"], median["decode_tok_s"]) == (30, pytest.approx(1 / TICK))
     assert median["follow_up_tokens"] == 256
+    assert median["promotions_per_token"] == 2
 
 
 def test_the_gateways_tiers_and_rates_are_shown(server):
@@ -101,8 +108,11 @@ def test_the_gateways_tiers_and_rates_are_shown(server):
 @pytest.mark.parametrize("flags", [(), ("--token-ids",)])
 def test_runs_share_no_prefix_and_each_extends_its_own_prompt(server, flags):
     bench(server.url, *flags)
+    earlier = [request["prompt"] for request in server.requests]
+    server.requests.clear()
+    bench(server.url, *flags)
     warm_up, *prompts = (request["prompt"] for request in server.requests)
-    for one, other in itertools.combinations([warm_up, *prompts[::3]], 2):
+    for one, other in itertools.combinations([earlier[1], warm_up, *prompts[::3]], 2):
         assert len(os.path.commonprefix([one, other])) < 6  # noqa: RUF071
     for first, timed, follow_up in zip(prompts[::3], prompts[1::3], prompts[2::3], strict=True):
         assert timed[: len(first)] == first and follow_up[: len(timed)] == timed
@@ -127,8 +137,10 @@ def test_the_configured_key_goes_to_the_configured_server_only(server, monkeypat
 
 
 def test_a_cached_prompt_is_not_timed(server):
-    server.cached = 300
+    server.cached = lambda _: 300
     assert "300 tokens of the prompt in its cache" in refusal(server.url)
+    server.cached = lambda body: len(body["prompt"]) - 1 if body["max_tokens"] == 1 else 0
+    assert "255 tokens of the prompt in its cache" in refusal(server.url, "--token-ids")
 
 
 def test_token_ids_need_the_servers_help(server):

@@ -78,6 +78,7 @@ def test_every_tier_and_split_gives_the_same_bits(case, gpu_backend, variant):
             assert np.array_equal(greedy(engine, count, warm=share == 1), expected), share
             stats = engine.runner.expert_stats()
             assert stats.ram_hits and stats.disk_bytes and (stats.uploads > 0) == (share != 0)
+            assert share != 0 or stats.promotions >= stats.in_vram > 0
 
 
 @pytest.mark.usefixtures("few_working_slots")

@@ -142,7 +142,7 @@ class Client:
 
 
 _REMEDIES = {
-    400: "if the context is too small, lower --prompt",
+    400: "if the context or the vocabulary is too small, lower --prompt",
     401: "give its key with --api-key",
     403: "give its key with --api-key",
     404: "check the URL and --model",

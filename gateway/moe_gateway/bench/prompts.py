@@ -66,3 +66,12 @@ class CountingPrompts:
 
     def _count(self, first: int, tokens: int) -> list[int]:
         return [id % self._vocabulary for id in range(first, first + tokens)]
+
+
+class NewCountingPrompts(CountingPrompts):
+    """They begin at random, since checkpoints outlive a run and a restart."""
+
+    def fresh(self, tokens: int) -> Prompt:
+        ids = super().fresh(tokens)
+        assert isinstance(ids, list)
+        return [*secrets.token_bytes(min(4, tokens)), *ids[4:]]

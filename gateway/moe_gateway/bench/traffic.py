@@ -13,7 +13,9 @@ from moe_gateway.status.wording import TIERS
 PATHS = ("disk", "bus", "cpu")
 
 
-def traffic(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, float | None]:
+def traffic(
+    before: Mapping[str, Any], after: Mapping[str, Any], tokens: int
+) -> dict[str, float | None]:
     """Figures for the time between two /status replies. A path that went unused has no rate."""
     if not before or not after:
         return {}
@@ -25,6 +27,8 @@ def traffic(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, fl
     hits = sum(new[f"{tier}_hits"] - old[f"{tier}_hits"] for tier in TIERS)
     figures = {f"{tier}_hit_share": ratio(f"{tier}_hits", hits) for tier in TIERS}
     figures["upload_share"] = ratio("uploads", hits - (new["vram_hits"] - old["vram_hits"]))
+    for moves in ("uploads", "promotions"):
+        figures[f"{moves}_per_token"] = ratio(moves, tokens) if moves in new else None
     for path in PATHS:
         seconds = new[f"{path}_seconds"] - old[f"{path}_seconds"]
         figures[f"{path}_bytes_s"] = ratio(f"{path}_bytes", seconds)

@@ -46,11 +46,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     """The reply takes two requests, so that /status can be read around the timed part alone."""
     prompt = prompts.fresh(workload.prompt)
     first = client.complete(prompt, workload.settle, workload.sampling)
-    if first.cached_tokens > (FEW_CACHED_TOKENS if isinstance(prompt, str) else 0):
-        raise UserError(
-            f"the server had {first.cached_tokens} tokens of the prompt in its cache, which would "
-            "flatter it; restart it"
-        )
+    _refuse_cached(first.cached_tokens)
     prompt = prompts.continued(prompt, first)
     before = client.status()
     timed = client.complete(prompt, workload.decode + 1, workload.sampling)
@@ -60,13 +56,14 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
         "prompt_tok_s": first.prompt_tokens / first.first_token_seconds,
         "decode_tokens": timed.completion_tokens - 1,
         "decode_tok_s": _decode_speed(timed),
-        **traffic(before, client.status()),
+        **traffic(before, client.status(), timed.completion_tokens),
         "output_sha256": _digest(first, timed),
     }
     if workload.follow_up:
         prompt = prompts.continued(prompt, timed, workload.follow_up)
         last = client.complete(prompt, 1, workload.sampling)
         added = last.prompt_tokens - (timed.prompt_tokens + timed.completion_tokens - 1)
+        _refuse_cached(last.cached_tokens - (last.prompt_tokens - added))
         figures |= {
             "follow_up_tokens": added,
             "follow_up_cached_tokens": last.cached_tokens,
@@ -84,6 +81,14 @@ def medians(runs: Sequence[Run]) -> dict[str, float]:
             if isinstance(value, int | float):
                 values.setdefault(name, []).append(value)
     return {name: statistics.median(found) for name, found in values.items()}
+
+
+def _refuse_cached(tokens: int) -> None:
+    if tokens > FEW_CACHED_TOKENS:
+        raise UserError(
+            f"the server had {tokens} tokens of the prompt in its cache, which would flatter it; "
+            "empty that, as `moe-ctl sessions drop --all` does"
+        )
 
 
 def _decode_speed(reply: Completion) -> float | None:

@@ -24,7 +24,7 @@ def bench(
 ) -> None:
     """Measure a running server's prompt and decoding speed."""
     from moe_gateway.bench.client import Client
-    from moe_gateway.bench.prompts import CodePrompts, CountingPrompts, Prompts
+    from moe_gateway.bench.prompts import CodePrompts, NewCountingPrompts, Prompts
     from moe_gateway.bench.report import report
     from moe_gateway.bench.traffic import measure_ceilings
     from moe_gateway.bench.workload import Workload, medians, run, wait_until_warm, warm_up
@@ -35,10 +35,10 @@ def bench(
     client = Client(url, api_key)
     client.model = model or client.first_model()
     workload = Workload(prompt, settle=decode // 3, decode=decode, follow_up=min(256, prompt))
-    prompts: Prompts = CountingPrompts() if token_ids else CodePrompts()
+    prompts: Prompts = NewCountingPrompts() if token_ids else CodePrompts()
     print("Warming up", file=sys.stderr)
     wait_until_warm(client)
-    warm_up(client, CountingPrompts(first=384) if token_ids else prompts, workload)
+    warm_up(client, NewCountingPrompts(first=384) if token_ids else prompts, workload)
     runs = []
     for number in range(1, repeats + 1):
         print(f"Run {number} of {repeats}", file=sys.stderr)

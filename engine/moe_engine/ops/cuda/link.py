@@ -46,7 +46,7 @@ class Link:
         self.tune(settings)
         self._streams = self._gpu.new_stream(), self._gpu.new_stream()  # up and down
         self._moving = False
-        self._uploaded_bytes = 0
+        self._uploaded_bytes = self.promotions = 0
 
     def tune(self, settings: EngineSettings) -> None:
         """A change also forgets the rates that were measured before it."""
@@ -74,6 +74,7 @@ class Link:
     def start_moves(self, moves: list[tuple[bool, Copy]]) -> None:
         for downwards, copy in moves:
             self.copy(self._streams[downwards], copy, downwards)
+            self.promotions += not downwards
 
     def copy(self, stream: Any, copy: Copy, downwards: bool = False) -> None:
         if self.bus_ns_per_byte:

@@ -84,6 +84,7 @@ class GraphRunner(Runner):
             disk_bytes=stats.disk_bytes + (reader.bytes_read if reader else 0),
             disk_seconds=stats.disk_seconds + (reader.busy_seconds if reader else 0),
             uploads=service.uploads,
+            promotions=self._link.promotions,
             bus_bytes=service.bus_bytes,
             bus_seconds=service.bus_seconds,
         )
