@@ -126,7 +126,7 @@ class Scheduler:
         accepted = self._queue + [generation.request for generation in active + self._parked]
         before, notes, refusal = arena.limit, [], ""
         try:
-            notes = self._tuner.apply(change.settings, accepted, [len(g.tokens) for g in active])
+            notes = self._tuner.apply(change, accepted, [len(g.tokens) for g in active])
         except UserError as error:
             refusal = str(error)
         self._room += arena.limit - before

@@ -14,7 +14,7 @@ from moe_engine.loader import Engine
 from moe_engine.memory.arena import Arena, OutOfMemory
 from moe_engine.memory.base import mebibytes
 from moe_engine.planner import SMALLEST_PASS, DoesNotFit, Plan, make_plan, pass_scratch_bytes
-from moe_engine.protocol import EngineSettings, Generate
+from moe_engine.protocol import Configure, EngineSettings, Generate
 from moe_engine.sequences import pages_for
 
 _RECLAIMABLE = ("experts", "kv", "state", "prompts", "spare")
@@ -26,11 +26,11 @@ class Tuner:
         self._longest = engine.context  # the device's tables are sized for it
 
     def apply(
-        self, new: EngineSettings, accepted: Sequence[Generate], running: Sequence[int]
+        self, change: Configure, accepted: Sequence[Generate], running: Sequence[int]
     ) -> list[str]:
         """Returns notes, or raises UserError before any setting has changed. The `accepted`
         requests must be able to end as they would have; `running` has the lengths in memory."""
-        engine, runner = self._engine, self._runner
+        engine, runner, new = self._engine, self._runner, change.settings
         expert_ids(new.suite, len(runner.model.experts.layers), runner.model.experts.per_layer)
         runner.ops.scratch.trim()
         plan = self._plan(new)
@@ -40,7 +40,7 @@ class Tuner:
             tiers.append(("vram", engine.vram, plan.vram.limit))
         notes = list(plan.notes) if plan.context != engine.context else []
         for name, arena, limit in tiers:
-            notes += self._check_shares(new, name, arena, limit)
+            notes += self._check_shares(change, name, arena, limit)
         for name, arena, limit in reversed(tiers):  # what leaves VRAM lands in RAM
             self._make_room(name, arena, limit, running)
         try:
@@ -82,11 +82,11 @@ class Tuner:
                 f"flight may reach {longest:,}; try again when it has ended"
             )
 
-    def _check_shares(self, new: EngineSettings, name: str, arena: Arena, limit: int) -> list[str]:
+    def _check_shares(self, change: Configure, name: str, arena: Arena, limit: int) -> list[str]:
         """Only a share that is being changed must fit: a lowered limit overrules the others."""
         notes, least = [], _experts(arena).least_bytes
         for share in ("experts_ram", "prompts_ram") if name == "ram" else ("experts_vram",):
-            asked = getattr(new, share)
+            asked = getattr(change.settings, share)
             if asked is None or asked == getattr(self._engine.settings, share):
                 continue
             needs = _fixed(arena) | {"experts": least, f"cache.{share}": asked}
@@ -94,7 +94,7 @@ class Tuner:
                 del needs["experts"]
                 if asked < least:
                     notes.append(f"experts keep {mebibytes(least)} of RAM, the least that works")
-            if sum(needs.values()) > limit:
+            if sum(needs.values()) > limit and share not in change.caps:
                 raise DoesNotFit(f"limits.{name}", limit, needs, f"lower cache.{share}")
         return notes
 

@@ -103,10 +103,12 @@ class Supervisor:
         """True once its checkpoints are erased."""
         return bool(await self._ask(protocol.Drop(id=next(self._ids), session=session), None))
 
-    async def configure(self, settings: protocol.EngineSettings) -> protocol.Configured | None:
+    async def configure(
+        self, settings: protocol.EngineSettings, caps: list[str]
+    ) -> protocol.Configured | None:
         """Settings that the worker has taken also hold for later workers."""
         self._need_local_engine("changing limits, caches or threads")
-        question = protocol.Configure(id=next(self._ids), settings=settings)
+        question = protocol.Configure(id=next(self._ids), settings=settings, caps=caps)
         answer: protocol.Configured | None = await self._ask(question, None)
         if answer and not answer.refusal and self.ready:
             self.settings = settings

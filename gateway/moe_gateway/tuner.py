@@ -34,12 +34,14 @@ class Tuner:
     def __init__(self, service: Service, sources: Sources) -> None:
         self._service, self._sources = service, sources
         self._lock = asyncio.Lock()
+        self._loaded = service.settings  # as the config last gave them
 
     def describe(self) -> Json:
         return {
             "settings": self._service.settings.shown(),
             "live": LIVE_KEYS,
             "config_file": str(self._sources.path),
+            "model_file": self._service.supervisor.settings.model_path,
             "overridden": self._sources.overridden(),
             "pid": os.getpid(),
         }
@@ -75,16 +77,19 @@ class Tuner:
         settings = new.for_engine(old.model_path, old.gateway_ram, suite)
         settings, notes = msgspec.structs.replace(settings, ram_limit=ram), []
         if settings != old:
-            notes = await self._configure(settings)
+            unedited = [name for name, value in self._loaded.cache if (name, value) in new.cache]
+            notes = await self._configure(settings, unedited if change.values is None else [])
         if suite != old.suite and "cache.suite" not in changed:
             notes.append(f"the suite now has {len(suite):,} experts")
         service.settings = new
-        for line in (*(f"{key} is now {new.text(key)}" for key in changed), *notes):
+        if change.values is None:
+            self._loaded = new
+        for line in (*(f"{key} is now {new.text(key) or 'none'}" for key in changed), *notes):
             log.info("%s", line)
         return {"changed": changed, "notes": notes, "ram_limit": ram}
 
-    async def _configure(self, settings: protocol.EngineSettings) -> list[str]:
-        answer = await self._service.supervisor.configure(settings)
+    async def _configure(self, settings: protocol.EngineSettings, caps: list[str]) -> list[str]:
+        answer = await self._service.supervisor.configure(settings, caps)
         if answer is None:
             raise UserError(NOT_RUNNING)
         if answer.refusal:

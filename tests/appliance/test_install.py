@@ -19,6 +19,7 @@ from tests.appliance.appliance import moe_ctl
 
 CONFIG = ".config/moe-gateway/config.toml"
 UNIT = ".config/systemd/user/moe-gateway.service"
+EMPTY_MODEL = b"GGUF\3" + bytes(19)
 
 
 def write(path, content=b"text"):
@@ -60,7 +61,7 @@ def test_the_commented_settings_are_the_defaults(tmp_path):
 
 
 def test_an_edited_config_is_used_and_never_lost(tmp_path):
-    model = write(tmp_path / 'Modèles "100%"/big.gguf')
+    model = write(tmp_path / 'Modèles "100%"/big.gguf', EMPTY_MODEL)
     edited = '\ufeff# mine\r\n[limits]\r\nram = "3 GiB"\r\n'.encode()
     write(tmp_path / CONFIG, edited)
     install(tmp_path, "--model", '~/Modèles "100%"/big.gguf')
@@ -80,7 +81,9 @@ def test_an_edited_config_is_used_and_never_lost(tmp_path):
 def test_every_shard_is_shown_to_the_unit_wherever_it_lies(tmp_path, configured):
     (folder := tmp_path / "snapshot").mkdir()
     for n in (1, 2):
-        (folder / f"m-0000{n}-of-00002.gguf").symlink_to(write(tmp_path / f"disk{n}/blob"))
+        (folder / f"m-0000{n}-of-00002.gguf").symlink_to(
+            write(tmp_path / f"disk{n}/blob", EMPTY_MODEL)
+        )
     if configured:
         write(tmp_path / CONFIG, b'model.path = "~/snapshot"')
     install(tmp_path, *(() if configured else ("--model", "~/snapshot")))
@@ -92,6 +95,7 @@ def test_every_shard_is_shown_to_the_unit_wherever_it_lies(tmp_path, configured)
     ("files", "arguments", "complaint"),
     [
         ({}, ["--model", "missing.gguf"], "there is no model"),
+        ({"a.md": b"Some notes, and no model."}, ["--model", "~/a.md"], "GGUF"),
         ({}, ["--models", "~"], "holds all of your files"),
         ({"a\nb/m.gguf": b""}, ["--models", "a\nb"], "a unit cannot hold"),
         ({CONFIG: b"[limits]\nrma = 1"}, [], "limits.ram"),
@@ -119,12 +123,12 @@ def test_every_hop_of_a_link_is_bound_but_never_the_home_folder(tmp_path, monkey
     assert set(exposure.to_bind(wanted)) == {blob.parent, snapshot.parent, link.parent, loose}
 
 
-def test_a_model_that_the_unit_would_hide_is_reported_before_the_next_start(tmp_path):
+def test_a_model_that_the_unit_would_hide_is_reported_before_the_next_start(tmp_path, tiny_model):
     def config_check():
         return json.loads(moe_ctl(tmp_path, "doctor", "--json").stdout)["checks"][1]
 
     install(tmp_path)
-    model = write(tmp_path / "elsewhere/m.gguf")
+    model = write(tmp_path / "elsewhere/m.gguf", tiny_model().read_bytes())
     said = moe_ctl(tmp_path, "set", f"model.path={model}", "--save").stdout
     assert f"the unit hides {model.parent}; run moe-ctl install again" in said
     assert config_check()["remedy"] == "run moe-ctl install again"

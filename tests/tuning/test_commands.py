@@ -5,7 +5,9 @@ import json
 import psutil
 import pytest
 
+from moe_engine.experts.suite import Entry, format_suite
 from moe_gateway.control.client import Control
+from moe_gateway.doctor.checkup import check_all
 from tests.gateway.harness import eventually, frames
 
 MIB = 1 << 20
@@ -25,6 +27,10 @@ def config(tmp_path):
     path.parent.mkdir(parents=True)
     path.write_text(CONFIG)
     return path
+
+
+def config_check():
+    return next(found for found in check_all(None, None) if found.check == "config")
 
 
 def engine_of(gateway):
@@ -125,3 +131,54 @@ def test_without_a_gateway_only_the_config_changes(ctl, config, tmp_path):
     assert settings["cache.suite"] == str(tmp_path / "é b.txt")
     assert settings["model.chat_template_kwargs"] == {"a": '"x"\n[y]'}
     assert len(settings["server.api_key"]) == 2
+
+
+def test_a_reload_takes_back_a_cap_above_the_limit(tiny_model, start, ctl, config):
+    config.write_text(CONFIG + '[cache]\nexperts_ram = "8GiB"\n')
+    start("--model", tiny_model())
+    ctl("set", "cache.experts_ram=100MiB")
+    assert ctl("reload") == "cache.experts_ram: 100MiB -> 8GiB\n"
+    config.write_text(CONFIG + '[cache]\nexperts_ram = "9GiB"\n')
+    assert "cache.experts_ram 9,216 MiB" in ctl("reload", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("limits.ram=100MiB", "allows 100 MiB"),
+        ("cache.suite=absent.txt", "cannot be read"),
+        ("cache.suite=other.txt", "recorded on this model"),
+        ("model.path=./absent.gguf", "does not exist"),
+        ("model.experts_used=9", "experts_used is 9"),
+    ],
+)
+def test_what_would_stop_the_next_start_is_told(tiny_model, ctl, config, home, setting, complaint):
+    (home / "other.txt").write_text(format_suite([Entry(39, 110, 1, 1)]))
+    assert "would fail" not in ctl("set", f"model.path={tiny_model()}", "--save")
+    assert complaint in ctl("set", setting, "--save").partition("the next start would fail")[2]
+    assert complaint in ctl("plan", fails=True)
+    assert complaint in str(found := config_check()) and found.verdict == "fail"
+
+
+def test_the_next_start_is_judged_by_the_gateways_file_and_flags(
+    tiny_model, start, ctl, config, home
+):
+    (own := home / "own.toml").write_text('model.path = "absent.gguf"\n')
+    config.write_text("[broken")
+    (home / "m.gguf").symlink_to(tiny_model())
+    start(
+        "--config", own, "--model", home / "m.gguf", "--api-key", "k", "--set", "limits.vram=auto"
+    )
+    assert (config_check().verdict, config_check().detail) == ("ok", str(own))
+    assert "would fail" not in ctl("set", "model.alias=x", "--save")
+    assert "allows 100 MiB" in ctl("set", "model.alias=y", "limits.ram=100MiB", "--save")
+    assert config_check().verdict == "fail"
+
+
+def test_a_suite_is_cleared_by_the_word_shown_and_a_null_is_named(ctl, config):
+    ctl("set", "cache.suite=s.txt", "--save")
+    ctl("set", "cache.suite=none", "--save")
+    assert ctl("get", "cache.suite") == "\n"
+    assert "holds a null" in ctl(
+        "set", 'model.chat_template_kwargs={"a": null}', "--save", fails=True
+    )

@@ -29,7 +29,7 @@ def edited(path: Path, values: Mapping[str, Any]) -> bytes:
             section, name = key.split(".")
             if section not in document:
                 document[section] = tomlkit.table()
-            document[section][name] = value
+            document[section][name] = _item(key, value)
         text = tomlkit.dumps(document)
         windows = exists and b"\r\n" in path.read_bytes()
         return (text.replace("\n", "\r\n") if windows else text).encode()
@@ -58,3 +58,11 @@ def _parse(text: str) -> Any:
         return tomlkit.parse(text)
     except TOMLKitError:  # as in sources.py
         return tomlkit.parse(text.replace("\xa0", " "))
+
+
+def _item(key: str, value: Any) -> Any:
+    try:
+        tomlkit.item(value)
+    except (TOMLKitError, TypeError):
+        raise UserError(f"{key} holds a null, which TOML cannot store; leave it out") from None
+    return value

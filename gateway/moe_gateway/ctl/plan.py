@@ -37,6 +37,7 @@ def plan(
     from moe_engine.gguf_file import read_gguf
     from moe_engine.models import build_model
     from moe_gateway.config.sources import load_settings
+    from moe_gateway.config.suites import read_suite
     from moe_gateway.forecast import report
     from moe_gateway.forecast.hardware import find_hardware
     from moe_gateway.forecast.placement import place
@@ -48,7 +49,7 @@ def plan(
     rates = {path: _positive(f"--{path}-rate", text) for path, text in stated.items() if text}
     sizes = _positive("--ram", ram) if ram else None, flag_size("--vram", vram) if vram else None
     with _model_file(settings.model.path) as path:
-        for_engine = settings.for_engine(str(path), 0)
+        for_engine = settings.for_engine(str(path), 0, read_suite(settings.cache.suite))
         loaded = build_model(read_gguf(path), for_engine)
         hardware = find_hardware(settings, *sizes, rates, path, _running_engine())
     placement = place(loaded, for_engine, hardware)

@@ -54,6 +54,7 @@ def set_(
     from moe_gateway.config import folders, saving
     from moe_gateway.config.settings import Settings
     from moe_gateway.config.sources import changed_settings
+    from moe_gateway.forecast.next_start import check_start, next_settings
     from moe_gateway.systemd import exposure, unit
 
     wanted = [_absolute(parse_assignment(text, "set")) for text in assignments]
@@ -75,6 +76,10 @@ def set_(
                 answer["notes"].append(f"{source} overrides {key} at a reload or a restart")
     saving.write(path, content)
     answer["notes"].append(f"saved in {path}")
+    try:  # no refusal, so that a config can be mended, or a file fetched, a step at a time
+        check_start(next_settings(running))
+    except UserError as error:
+        answer["notes"].append(f"the next start would fail: {error}")
     if path == folders.config_file():
         answer["notes"] += unit.hidden(exposure.model_paths(checked))
     _report(answer, as_json)
@@ -147,6 +152,8 @@ def _absolute(assignment: Assignment) -> Assignment:
     from moe_gateway.config.sources import FILE_KEYS
 
     key, name = assignment.key, os.path.expanduser(assignment.value.strip())
+    if key == "cache.suite" and name.lower() in ("none", "auto") and not os.path.exists(name):
+        return Assignment(key, "", assignment.source)
     bare = key == "model.path" and "/" not in name and not os.path.exists(name)
     if key not in FILE_KEYS or not name or bare:
         return assignment

@@ -8,11 +8,10 @@ from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_gateway.config import folders
 from moe_gateway.config.settings import Settings
-from moe_gateway.config.sources import load_settings
-from moe_gateway.config.suites import read_suite
 from moe_gateway.doctor import gpu, limits, power, sandbox, storage
 from moe_gateway.doctor.daemon import Daemon
 from moe_gateway.doctor.finding import Finding
+from moe_gateway.forecast.next_start import check_start, next_settings
 from moe_gateway.served_model import find_model
 from moe_gateway.status import wording
 from moe_gateway.systemd import exposure, unit
@@ -26,13 +25,13 @@ def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
     except UserError as error:
         yield Finding.of_error("gateway", "fail", error)
     try:
-        configured = load_settings()
+        configured = next_settings(daemon.described if daemon else None)
         settings = configured.shown()
-        yield _config(configured)
+        yield _config(configured, daemon)
     except UserError as error:
         settings = Settings().shown()
         yield Finding.of_error("config", "fail", error)
-    settings |= daemon.settings if daemon else {}
+    settings |= daemon.described["settings"] if daemon else {}
 
     if url := settings["engine.url"]:
         yield Finding("engine", "n/a", f"{url} computes, so this machine is not checked")
@@ -48,15 +47,17 @@ def check_all(model_name: str | None, port: int | None) -> Iterator[Finding]:
     yield from _machine(daemon, settings, model)
 
 
-def _config(settings: Settings) -> Finding:
-    """Whether the next start would get at the files that it names."""
+def _config(settings: Settings, daemon: Daemon | None) -> Finding:
+    """Whether the next start would get at the files that it names, and fit."""
     try:
-        read_suite(settings.cache.suite)
+        check_start(settings)
     except UserError as error:
         return Finding.of_error("config", "fail", error)
-    if complaints := unit.hidden(exposure.model_paths(settings)):
+    path = Path(daemon.described["config_file"]) if daemon else folders.config_file()
+    if path == folders.config_file() and (
+        complaints := unit.hidden(exposure.model_paths(settings))
+    ):
         return Finding.of_error("config", "fail", complaints[0])
-    path = folders.config_file()
     return Finding("config", "ok", str(path) if path.exists() else "none, so the defaults apply")
 
 

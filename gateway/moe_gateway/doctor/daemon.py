@@ -10,8 +10,8 @@ from moe_gateway.control.client import Control
 @dataclass(frozen=True)
 class Daemon:
     pid: int
-    settings: dict[str, Any]
     status: dict[str, Any]
+    described: dict[str, Any]  # all that /settings says
 
     @classmethod
     def find(cls, port: int | None) -> "Daemon | None":
@@ -20,7 +20,7 @@ class Daemon:
         if port is None and not control.sockets():
             return None
         described = control.ask("GET", "/settings")
-        return cls(described["pid"], described["settings"], control.ask("GET", "/status"))
+        return cls(described["pid"], control.ask("GET", "/status"), described)
 
     @property
     def process(self) -> Path:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from moe_engine import gds
 from moe_engine.errors import UserError
+from moe_engine.experts.suite import expert_ids
 from moe_engine.loader import RAM_HEADROOM
 from moe_engine.memory.base import MIB, round_up
 from moe_engine.models import setting_notes
@@ -53,6 +54,7 @@ class Placement:
 
 def place(model: Model, settings: EngineSettings, hardware: Hardware) -> Placement:
     """Raises UserError where the daemon would not start."""
+    expert_ids(settings.suite, len(model.experts.layers), model.experts.per_layer)
     plan, notes = _choose_device(model, settings, hardware)
     per_token = model.page_bytes(KV_FORMATS[settings.kv_type]) / PAGE_TOKENS
     tokens = min(CONVERSATION_TOKENS, plan.context)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe_engine.errors import UserError
+from moe_engine.gguf_file import read_metadata
 from moe_gateway.config import folders, saving
 from moe_gateway.config.settings import Settings
 from moe_gateway.config.sizes import format_size
@@ -91,6 +92,7 @@ def _model_name(given: str) -> str:
     path = find_model(os.path.expanduser(given.strip()))
     if not path.is_file():
         raise UserError(f"there is no model at {path}; check the path, or run moe-ctl pull")
+    read_metadata(path)
     return str(path)
 
 
