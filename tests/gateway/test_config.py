@@ -85,6 +85,7 @@ def test_every_engine_setting_can_be_reached():
     [
         ("limit.ramm=1G", "did you mean limits.ram"),
         ("server.threads=2", "did you mean engine.threads"),
+        ("cache.thraeds=2", "did you mean engine.threads"),
         ("limits.ram=8", "add a unit"),
         ("limits.ram=lots", "such as 8GiB"),
         ("limits.ram=-1G", "such as 8GiB"),

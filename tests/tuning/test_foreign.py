@@ -137,6 +137,8 @@ def test_an_env_file_is_read_and_not_run(home, caplog, encoding, newline):
     ("text", "complaint"),
     [
         ('CTX=1024\nMODEL="$(ls)"', "line 2: MODEL comes from a command"),
+        ("ROOT=$(pwd)\nDIR=$ROOT/a\nMODEL=${DIR:-.}/m", "line 3: MODEL comes from a command"),
+        ("MODEL=${HOME%/*}/m", "or a shell expansion"),
         ("source other.env", "line 1 is no plain assignment"),
         ("CTX=64k", r"\(CTX\): model.context cannot be '64k'"),
     ],
@@ -171,3 +173,11 @@ def test_drafts_that_were_off_stay_off(home):
 def test_a_repository_for_a_model_points_to_pull(home):
     with pytest.raises(UserError, match="`moe-ctl pull a/b-GGUF:Q8_0`"):
         find_model(from_flags("-hf a/b-GGUF:Q8_0").model.path)
+
+
+@pytest.mark.parametrize(
+    "value", ['"${ALIAS:-"a b"}"', "${ALIAS:-'a b'}", "${ALIAS:=a b}", '"${ALIAS:-${A} b}"']
+)
+def test_defaults_are_read_as_a_shell_reads_them(home, value):
+    (home / "q.env").write_text(f"A=$(date)\nA=a\nALIAS={value}  # }}\n")
+    assert load_settings(home / "q.env", (), {}).model.alias == "a b"

@@ -31,14 +31,19 @@ VARIABLES: dict[str, foreign.Target] = {
     "LLAMA_MOE_EXPERT_USED_OVERRIDE": ("model.experts_used", foreign.count),
 }
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_PIECE = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\$\{[^}\n]*\}|\\.|[^\s'"\\]"""
+_INSIDE = r"(?:\$\{[^}\n]*+\}|[^}\n])*+"  # of ${...}, which may hold quotes and one more
+_BRACED = rf"\$\{{{_INSIDE}\}}"
+_QUOTED = rf"""'[^']*'|"(?:{_BRACED}|[^"\\]|\\.)*+"|\\."""
+_PIECE = rf"""{_QUOTED}|{_BRACED}|[^\s'"\\]"""
 _LINE = re.compile(
     rf"[^\S\n]*(?:export[^\S\n]+)?(?P<name>{_NAME})[^\S\n]*=(?:[^\S\n]+(?!#))?"
     rf"(?P<value>(?:{_PIECE})*+)(?:[^\S\n]+(?:#[^\n]*)?)?(?:\n|\Z)",
     re.DOTALL,
 )
 _NOTHING = re.compile(rf"[^\S\n]*(?:#[^\n]*|set [-+][^\n]*|export {_NAME})?[^\S\n]*(?:\n|\Z)")
-_EXPANSION = re.compile(rf"\\([$`\"\\\n])|\$({_NAME})|\$\{{({_NAME})(?::?-([^}}]*))?\}}|(`|\$\()")
+_EXPANSION = re.compile(
+    rf"\\([$`\"\\\n])|\$({_NAME})|\$\{{({_NAME})(?::?[-=]({_INSIDE}))?\}}|(`|\$[({{])"
+)
 
 
 def is_env_file(path: Path) -> bool:
@@ -47,13 +52,16 @@ def is_env_file(path: Path) -> bool:
 
 def from_env_file(path: Path, text: str, environment: Mapping[str, str]) -> Iterator[Assignment]:
     values: dict[str, str] = {}
+    variables: dict[str, str | None] = dict(environment)
     for name, raw, where in _lines(path, text):
         try:
-            values[name] = _unquoted(raw, {**environment, **values})
+            variables[name] = values[name] = _unquoted(raw, variables)
         except ValueError:
+            variables[name] = None
             if name in VARIABLES:
                 raise UserError(
-                    f"{where}: {name} comes from a command, and none is run; write its value"
+                    f"{where}: {name} comes from a command or a shell expansion, and none is run; "
+                    "write its value"
                 ) from None
     if foreign.is_off(values.get("SPEC_TYPE", "")):
         del values["SPEC_TYPE"]
@@ -85,19 +93,19 @@ def _lines(path: Path, text: str) -> Iterator[tuple[str, str, str]]:
         at = match.end()
 
 
-def _unquoted(raw: str, variables: Mapping[str, str]) -> str:
-    """Raises ValueError where a shell would run a command."""
+def _unquoted(raw: str, variables: Mapping[str, str | None]) -> str:
+    """Raises ValueError where it would take a shell. None is a variable that did."""
 
     def expand(match: re.Match[str]) -> str:
         escaped, bare, braced, fallback, command = match.groups()
-        if command:
+        if command or variables.get(bare or braced, "") is None:
             raise ValueError
         if escaped:
             return escaped.strip("\n")
-        return variables.get(bare or braced) or _EXPANSION.sub(expand, fallback or "")
+        return variables.get(bare or braced) or _unquoted(fallback or "", variables)
 
     value = ""
-    for piece in re.findall(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^'"\\]+""", raw, re.DOTALL):
+    for piece in re.findall(rf"""{_QUOTED}|(?:{_BRACED}|[^'"\\])+""", raw, re.DOTALL):
         if piece[0] in "'\\":
             value += piece[1:-1] if piece[0] == "'" else piece[1].strip("\n")
         else:

@@ -138,6 +138,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:
 
 def _nearest(key: str) -> str:
     key = key.lower()
-    same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
-    near = same_name or difflib.get_close_matches(key, KEYS, 1, cutoff=0.45)
+    names = difflib.get_close_matches(key.split(".")[-1], [k.split(".")[1] for k in KEYS], 1, 0.8)
+    named = [known for known in KEYS if known.split(".")[1] in names]
+    near = difflib.get_close_matches(key, named or KEYS, 1, cutoff=0 if named else 0.45)
     return f"did you mean {near[0]}?" if near else "docs/configuration.md lists them all"
