@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_engine.errors import UserError
 from moe_engine.gguf_file import read_gguf
 from moe_engine.models import build_model
 from tests.engine.driver import feed, running
@@ -71,4 +72,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UserError as error:
+        raise SystemExit(f"{error}. This benchmark is made for the starter model") from None

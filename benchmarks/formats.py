@@ -18,7 +18,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 from numpy.typing import NDArray
 
-from benchmarks.peer.products import product
 from benchmarks.standin.blocks import random_matrix
 from moe_engine import _native
 from moe_engine.formats import FORMATS, Format
@@ -36,6 +35,8 @@ def cpu_seconds(run: Run) -> float:
 
 def measure(format: Format, args: argparse.Namespace) -> dict[str, float]:
     """Billions of multiplications a second. The contestants take turns, to share any noise."""
+    from benchmarks.peer.products import product
+
     rng, qtype = np.random.default_rng(0), Q(format.id)
     width = args.width // format.block_weights * format.block_weights
     blocks = random_matrix(rng, qtype, args.rows, width)

@@ -10,10 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import llama_cpp as lc
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 from numpy.typing import NDArray
+
+try:
+    import llama_cpp as lc
+except ModuleNotFoundError:
+    raise SystemExit("this needs llama.cpp; pip install llama-cpp-python==0.3.38") from None
 
 PLACEMENTS = ("host-experts", "gpu", "cpu")
 LOG_LEVEL_ERROR = 4

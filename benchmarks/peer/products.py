@@ -10,12 +10,11 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-import llama_cpp as lc
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 from numpy.typing import NDArray
 
-from benchmarks.peer.library import log_errors_only
+from benchmarks.peer.library import lc, log_errors_only
 
 
 class _Settings(ctypes.Structure):

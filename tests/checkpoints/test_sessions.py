@@ -7,6 +7,7 @@ import socket
 import stat
 from pathlib import Path
 
+import psutil
 import pytest
 
 from moe_gateway.sessions.caller import Caller
@@ -141,6 +142,23 @@ def test_each_miss_has_its_reason(daemon):
     assert reason(summary) == "history was compacted or rewritten from message 1"
     other = {"type": "function", "function": {"name": "read"}}
     assert reason(summary, tools=[*TOOLS, other]) == "tool 'read' was added"
+
+
+@pytest.mark.parametrize(("edit", "reason"), [(0, "had been evicted"), (1, "came back changed")])
+def test_a_text_completions_miss_has_its_reason(talker, tmp_path, edit, reason):
+    def complete(prompt):
+        body = {"prompt": prompt, "max_tokens": 80, "ignore_eos": True, "return_token_ids": True}
+        answer = daemon.http.post("/v1/completions", json=body, headers={"x-session-id": "t"})
+        return answer.json()["choices"][0]["token_ids"]
+
+    with Daemon(tmp_path, talker, "cache.prompts_disk=0") as daemon:
+        reply = complete(prompt := list(range(10, 110)))
+        reply[1] ^= edit
+        psutil.Process(daemon.http.get("/status").json()["worker_pid"]).kill()
+        eventually(lambda: daemon.http.get("/status").json()["restarts"])
+        daemon.wait_until_ready()
+        complete([*prompt, *reply, 7])
+        assert reason in daemon.sessions()[0]["last_miss"]["reason"]
 
 
 @pytest.mark.parametrize(

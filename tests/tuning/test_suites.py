@@ -157,6 +157,7 @@ def test_from_a_recording_to_a_running_gateway(tiny_model, start, ctl, home):
     ctl("suite", "build", "t", "--out", "~/s.txt")
     runs = json.loads(ctl("suite", "simulate", "t", "--ram", "0,1G", "--json"))["runs"]
     assert runs[0]["disk_hits"] > runs[1]["disk_hits"] == 0
+    assert runs[0]["ram_bytes"] > 0 and runs[1]["ram_bytes"] == 1 << 30  # the least that works
     assert "s.txt" in ctl("set", "cache.suite=s.txt", "--save")
     (home / "s.txt").write_text(SUITE)
     assert ctl("reload") == "the suite now has 2 experts\n"

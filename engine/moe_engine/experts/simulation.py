@@ -36,11 +36,13 @@ class Simulation:
             pools, sizes, shape.per_layer, shape.working_slots
         )
         total = sum(shape.slot_bytes) * shape.per_layer
+        self.least_ram = 0  # in bytes; it is used where `ram` is less
         for pool in range(len(sizes)):
             experts, least = (
                 pools.count(pool) * shape.per_layer,
                 shape.working_slots + MOVING_EXPERTS,
             )
+            self.least_ram += min(experts, least) * sizes[pool]
             cache.resize(VRAM, pool, min(experts, experts * vram // total))
             cache.resize(RAM, pool, min(experts, max(experts * ram // total, least)))
         self.vram_slots, self.ram_slots = cache.slot_count(VRAM), cache.slot_count(RAM)

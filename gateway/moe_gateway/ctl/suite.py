@@ -115,6 +115,7 @@ def simulate(
     for on_card, in_ram in itertools.product(_sizes("--vram", vram), rams):
         simulation = Simulation(shape, on_card, in_ram, ranked)
         tally = simulation.replay(trace)
+        in_ram = max(in_ram, simulation.least_ram)
         slots = {"vram_slots": simulation.vram_slots, "ram_slots": simulation.ram_slots}
         runs.append({"vram_bytes": on_card, "ram_bytes": in_ram} | slots | asdict(tally))
         hits = (tally.vram_hits, tally.ram_hits, tally.disk_hits)

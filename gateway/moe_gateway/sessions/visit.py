@@ -104,6 +104,8 @@ class Visit:
             session.outline, session.last, session.last_turn = outline, usage, turn
             session.prompt_checksum = checksum(self._plan.request.prompt)
             session.read_tokens = self._read + (len(self._tokens) if done else 0)
+            read = [*self._plan.request.prompt, *self._tokens]
+            session.read_checksum = checksum(read[: max(session.read_tokens - 1, 0)])
         self._sessions.update(session, self._plan.restored + ([turn] if turn else []))
 
     def _can_return(self, reply: Message) -> bool:
@@ -120,16 +122,23 @@ class Visit:
         titled = session.requests <= 1 and plan.outline.tools and not session.outline.tools
         if titled or not session.requests:
             return len(prompt), "first request of this session"
-        answered = len(plan.outline.messages) >= len(session.outline.messages)
         if change := session.outline.change(plan.outline):
             cause = change
         elif checksum(prompt[: session.last.prompt_tokens]) != session.prompt_checksum:
             cause = "earlier turns were rendered differently" if plan.parser else "prompt changed"
-        elif plan.parser and answered and session.last_turn not in plan.restored:
+        elif self._reply_changed():
             cause = "the last reply came back changed, or had been cut short"
         else:
             cause = "its checkpoint had been evicted, or was lost when the engine stopped"
         return min(session.read_tokens, len(prompt)), cause
+
+    def _reply_changed(self) -> bool:
+        session, plan, prompt = self.session, self._plan, self._plan.request.prompt
+        if plan.parser:
+            answered = len(plan.outline.messages) >= len(session.outline.messages)
+            return answered and session.last_turn not in plan.restored
+        answered = bool(session.read_checksum) and len(prompt) > session.last.prompt_tokens
+        return answered and checksum(prompt[: session.read_tokens - 1]) != session.read_checksum
 
     def _start(self, cached_tokens: int) -> None:
         self._started, self._usage.queue_seconds = True, time.monotonic() - self._arrived_at
