@@ -13,6 +13,9 @@ from typer.testing import CliRunner
 
 from moe_engine.errors import UserError
 from moe_engine.protocol import ExpertStats, Stats
+from moe_gateway.bench.client import Client
+from moe_gateway.bench.prompts import CountingPrompts
+from moe_gateway.bench.workload import Workload, run
 from moe_gateway.ctl import app
 
 TICK = 0.02  # seconds from each reading of the clock to the next
@@ -141,6 +144,12 @@ def test_a_cached_prompt_is_not_timed(server):
     assert "300 tokens of the prompt in its cache" in refusal(server.url)
     server.cached = lambda body: len(body["prompt"]) - 1 if body["max_tokens"] == 1 else 0
     assert "255 tokens of the prompt in its cache" in refusal(server.url, "--token-ids")
+
+
+def test_counted_ids_may_share_no_token(server):
+    server.cached = lambda _: 1
+    with pytest.raises(UserError, match="had 1 tokens"):
+        run(Client(server.url), CountingPrompts(), Workload(600, 4, 4))
 
 
 def test_token_ids_need_the_servers_help(server):

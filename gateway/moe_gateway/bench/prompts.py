@@ -12,6 +12,8 @@ from moe_gateway.bench.client import Completion, Prompt
 
 
 class Prompts(Protocol):
+    shared_tokens: int  # the most that two fresh ones may begin with by chance
+
     def fresh(self, tokens: int) -> Prompt: ...
 
     def continued(self, prompt: Prompt, reply: Completion, added_tokens: int = 0) -> Prompt:
@@ -23,6 +25,8 @@ class CodePrompts:
 
     Lengths are estimates, which improve with each reply's token count.
     """
+
+    shared_tokens = 4  # a start token, or a first character
 
     def __init__(self) -> None:
         self._files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
@@ -50,6 +54,8 @@ class CodePrompts:
 class CountingPrompts:
     """Consecutive token ids, which make a stand-in with scripted routing walk its trace."""
 
+    shared_tokens = 0
+
     def __init__(self, first: int = 0, shift: int = 768, vocabulary: int = 1 << 31) -> None:
         self._first, self._shift, self._vocabulary = first, shift, vocabulary
 
@@ -70,6 +76,8 @@ class CountingPrompts:
 
 class NewCountingPrompts(CountingPrompts):
     """They begin at random, since checkpoints outlive a run and a restart."""
+
+    shared_tokens = 3
 
     def fresh(self, tokens: int) -> Prompt:
         ids = super().fresh(tokens)

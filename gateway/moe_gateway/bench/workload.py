@@ -16,9 +16,6 @@ from moe_gateway.bench.traffic import traffic
 
 Run = dict[str, Any]
 
-# Distinct prompts may still share a start token or a first character.
-FEW_CACHED_TOKENS = 4
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -46,7 +43,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     """The reply takes two requests, so that /status can be read around the timed part alone."""
     prompt = prompts.fresh(workload.prompt)
     first = client.complete(prompt, workload.settle, workload.sampling)
-    _refuse_cached(first.cached_tokens)
+    _refuse_cached(first.cached_tokens, prompts)
     prompt = prompts.continued(prompt, first)
     before = client.status()
     timed = client.complete(prompt, workload.decode + 1, workload.sampling)
@@ -63,7 +60,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
         prompt = prompts.continued(prompt, timed, workload.follow_up)
         last = client.complete(prompt, 1, workload.sampling)
         added = last.prompt_tokens - (timed.prompt_tokens + timed.completion_tokens - 1)
-        _refuse_cached(last.cached_tokens - (last.prompt_tokens - added))
+        _refuse_cached(last.cached_tokens - (last.prompt_tokens - added), prompts)
         figures |= {
             "follow_up_tokens": added,
             "follow_up_cached_tokens": last.cached_tokens,
@@ -83,8 +80,8 @@ def medians(runs: Sequence[Run]) -> dict[str, float]:
     return {name: statistics.median(found) for name, found in values.items()}
 
 
-def _refuse_cached(tokens: int) -> None:
-    if tokens > FEW_CACHED_TOKENS:
+def _refuse_cached(tokens: int, prompts: Prompts) -> None:
+    if tokens > prompts.shared_tokens:
         raise UserError(
             f"the server had {tokens} tokens of the prompt in its cache, which would flatter it; "
             "empty that, as `moe-ctl sessions drop --all` does"

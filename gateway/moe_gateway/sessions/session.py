@@ -45,7 +45,7 @@ class Session(msgspec.Struct, kw_only=True):
     outline: Outline = Outline()  # with our reply
     prompt_checksum: int = 0
     read_tokens: int = 0  # of prompt and reply
-    read_checksum: int = 0  # of those but the last, which may be an end token
+    read_checksum: int = 0  # text completions: of those but the last, which may be an end token
     last_turn: Turn | None = None
     turns: list[Turn] = []  # the least recently seen first
 

@@ -104,7 +104,7 @@ class Visit:
             session.outline, session.last, session.last_turn = outline, usage, turn
             session.prompt_checksum = checksum(self._plan.request.prompt)
             session.read_tokens = self._read + (len(self._tokens) if done else 0)
-            read = [*self._plan.request.prompt, *self._tokens]
+            read = [] if self._plan.parser else [*self._plan.request.prompt, *self._tokens]
             session.read_checksum = checksum(read[: max(session.read_tokens - 1, 0)])
         self._sessions.update(session, self._plan.restored + ([turn] if turn else []))
 
