@@ -41,6 +41,13 @@ class Control:
             raise Refusal(answer["error"])
         return answer
 
+    def describe(self) -> dict[str, Any] | None:
+        """What /settings says, or None if no gateway runs and no port was named."""
+        if self._port is None and not self.sockets():
+            return None
+        described: dict[str, Any] = self.ask("GET", "/settings")
+        return described
+
     def sockets(self) -> list[Path]:
         """Of the gateways that are running."""
         return sorted(filter(is_live, self._folder.glob(f"*{SUFFIX}")))

@@ -29,7 +29,7 @@ def get(
     from moe_gateway.config.settings import KEYS, as_text
     from moe_gateway.config.sources import load_settings, unknown_key
 
-    running = _running(Control(port), port)
+    running = Control(port).describe()
     values = running["settings"] if running else load_settings().shown()
     chosen = {} if keys else values
     for name in keys or ():
@@ -62,7 +62,7 @@ def set_(
     control, body = Control(port), {"set": {a.key: a.value for a in wanted}}
     if not save:
         return _report(change(control, body), as_json)
-    running = _running(control, port)
+    running = control.describe()
     path = Path(running["config_file"]) if running else folders.config_file()
     content = saving.edited(path, {a.key: _saved(a, checked.value(a.key)) for a in wanted})
     answer: Json = {"changed": {}, "notes": ["no gateway runs; it takes effect at the next start"]}
@@ -138,13 +138,6 @@ def _moving_memory_max(pid: int, asked: int | None, apply: Callable[[], Json]) -
     if set_memory_max(pid, max(wanted, answer["ram_limit"])):
         answer["notes"].append("the unit's MemoryMax follows it")
     return answer
-
-
-def _running(control: Control, port: int | None) -> Json | None:
-    if port is None and not control.sockets():
-        return None
-    described: Json = control.ask("GET", "/settings")
-    return described
 
 
 def _absolute(assignment: Assignment) -> Assignment:

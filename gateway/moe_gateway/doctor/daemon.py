@@ -9,7 +9,6 @@ from moe_gateway.control.client import Control
 
 @dataclass(frozen=True)
 class Daemon:
-    pid: int
     status: dict[str, Any]
     described: dict[str, Any]  # all that /settings says
 
@@ -17,10 +16,12 @@ class Daemon:
     def find(cls, port: int | None) -> "Daemon | None":
         """Raises UserError if it does not answer, or several run."""
         control = Control(port)
-        if port is None and not control.sockets():
-            return None
-        described = control.ask("GET", "/settings")
-        return cls(described["pid"], control.ask("GET", "/status"), described)
+        described = control.describe()
+        return cls(control.ask("GET", "/status"), described) if described else None
+
+    @property
+    def pid(self) -> int:
+        return int(self.described["pid"])
 
     @property
     def process(self) -> Path:
