@@ -15,7 +15,6 @@ from typing import Any
 from unittest import mock
 
 from moe_engine.backends.bandwidth import vram_rate
-from moe_engine.backends.cuda import trials
 from moe_engine.backends.loader import load_engine
 from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
@@ -70,7 +69,6 @@ def main() -> None:
     parser.add_argument("--position", type=int, default=8192)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8], help="in a step")
     parser.add_argument("--multiprocessors", type=int, help="16 imitates a laptop's card")
-    parser.add_argument("--trial-kernels", nargs="+", default=[], choices=trials.CONSTANTS)
     args = parser.parse_args()
     settings = EngineSettings(
         model_path=str(args.model),
@@ -78,7 +76,6 @@ def main() -> None:
         experts_ram=0,
         experts_vram=0,
         multiprocessor_limit=args.multiprocessors,
-        trial_kernels=tuple(args.trial_kernels),
     )
     engine = load_engine(build_model(read_gguf(args.model)), settings)
     runner: Any = engine.runner

@@ -1,1 +1,1 @@
-"""Checks and times the trial kernels beside those that they would replace."""
+"""Times the GPU's main kernels without a model file."""

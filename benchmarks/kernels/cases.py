@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_engine._native import CONV_TAPS, DELTA_DIM, GROUP, Product
+from moe_engine._native import CONV_TAPS, DELTA_DIM, Product
 from moe_engine.arithmetic import ceil_div
-from moe_engine.backends.cuda import matmul
+from moe_engine.backends.cuda import gemm, int8_gemm
 from moe_engine.backends.cuda.self_test.bench import GpuBench
-from moe_engine.backends.cuda.self_test.checks import EQUAL, F16_PRODUCTS, ROUNDED_ACTIVATIONS
-from moe_engine.backends.cuda.trials import int8_gemm
 from moe_engine.experts.layout import Activation
 from moe_engine.memory.base import MIB, Block
 from moe_engine.model_file.formats import FORMATS
+from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Convolution, DeltaRule, Matrix, Tensor
 from moe_engine.runner.batch import Feed
@@ -55,9 +54,8 @@ OUTPUT = Linear("output", 1, HIDDEN, (("Q6_K", 248_320),))
 
 class Case(NamedTuple):
     name: str
-    run: Callable[[], list[Tensor]]  # launches, and gives all that it writes, which began as zeros
+    run: Callable[[], Any]  # launches
     weight: float  # how many such runs a prompt or a step makes
-    tolerance: float
 
 
 class Cases:
@@ -72,11 +70,11 @@ class Cases:
         self._ops.phase = Phase.PREFILL
         for linear in TRUNK:
             run = self._linear(linear, self._size(TILE_ROWS), [self._matrices(linear)])
-            yield Case(linear.name, run, TILES * linear.layers, F16_PRODUCTS)
+            yield Case(linear.name, run, TILES * linear.layers)
         x = self._activations(self._size(PROMPT_TOKENS), self._width(HIDDEN))
         for down, layers in (("Q5_K", 37), ("Q6_K", 3)):
             run = self._experts(x, down)
-            yield Case(f"experts, {down}", run, GROUPS * layers, ROUNDED_ACTIVATIONS)
+            yield Case(f"experts, {down}", run, GROUPS * layers)
 
     def prompt_recurrences(self) -> Iterator[Case]:
         bench = self._bench
@@ -94,10 +92,10 @@ class Cases:
         decay, bias = (bench.floats(-bench.rng.uniform(0.01, 1, heads)) for _ in range(2))
         rule = DeltaRule(key_heads, heads, decay, bias, 4 * history, 1e-6)
         for name, run in {
-            "convolution": lambda: [ops.convolve(x, convolution, tile), states],
-            "delta rule": lambda: [ops.delta_rule(x, alpha, beta, rule, tile), states],
+            "convolution": lambda: ops.convolve(x, convolution, tile),
+            "delta rule": lambda: ops.delta_rule(x, alpha, beta, rule, tile),
         }.items():
-            yield Case(name, run, TILES * 30, EQUAL)
+            yield Case(name, run, TILES * 30)
 
     def step_products(self, rows: int) -> Iterator[Case]:
         self._ops.phase = Phase.DECODE
@@ -106,7 +104,7 @@ class Cases:
             count = ceil_div(UNCACHED_BYTES // self._shrink**3, sum(m.nbytes for m in matrices))
             copies = [matrices, *([self._copy(m) for m in matrices] for _ in range(count - 1))]
             run = self._linear(linear, rows, copies)
-            yield Case(linear.name, run, linear.layers / len(copies), EQUAL)
+            yield Case(linear.name, run, linear.layers / len(copies))
 
     def _size(self, size: int) -> int:
         return ceil_div(size, self._shrink)
@@ -115,10 +113,7 @@ class Cases:
         return max(SPAN, width // self._shrink // SPAN * SPAN)
 
     def _activations(self, rows: int, width: int) -> Tensor:
-        """Values that int8 and f16 both hold exactly, so that neither's rounding hides a fault."""
-        codes = self._bench.rng.integers(-127, 128, (rows, width), np.int8)
-        codes[:, ::GROUP] = 127
-        return self._bench.tensor(codes / np.float32(64))
+        return self._bench.tensor(self._bench.rng.standard_normal((rows, width), np.float32))
 
     def _matrices(self, linear: Linear) -> list[Matrix]:
         width = self._width(linear.width)
@@ -129,29 +124,24 @@ class Cases:
         self._ops.memory.copy([(address, matrix.address, matrix.nbytes)])
         return replace(matrix, address=address)
 
-    def _linear(
-        self, linear: Linear, rows: int, copies: list[list[Matrix]]
-    ) -> Callable[[], list[Tensor]]:
+    def _linear(self, linear: Linear, rows: int, copies: list[list[Matrix]]) -> Callable[[], None]:
         ops = self._ops
         first = copies[0][0]
         x = self._activations(rows, first.width)
         total = ops.zeros(rows, first.rows)
 
-        def run() -> list[Tensor]:
-            outs = [total]
+        def run() -> None:
             for matrices in copies:
                 with ops.scratch:
                     if linear.adds:
                         ops.add_linear(total, x, matrices[0])
                     else:
-                        outs = ops.linear(x, *matrices)
-            return outs
+                        ops.linear(x, *matrices)
 
         return run
 
-    def _experts(self, x: Tensor, down_format: str) -> Callable[[], list[Tensor]]:
-        """One group of a layer's experts, with uneven shares of the rows. It also converts its
-        share of the layer's input, again and again."""
+    def _experts(self, x: Tensor, down_format: str) -> Callable[[], None]:
+        """One group of a layer's experts, with uneven shares of the rows."""
         bench = self._bench
         ops = self._ops
         hidden, width = x.width, self._width(EXPERT_WIDTH)
@@ -172,23 +162,8 @@ class Cases:
 
         gate_and_up = products("Q4_K", gate, hidden) + products("Q4_K", up, hidden)
         down = products(down_format, results, width)
-        halves, rounded = (matmul.empty_halves(ops.scratch, x.rows, hidden) for _ in range(2))
-        middle = matmul.empty_halves(ops.scratch, pairs, width)
-        matmul.to_halves(ops.launch, halves, x)
-        int8_gemm.round_rows(ops.launch, rounded.values, x)
-        share = x.slice(0, ceil_div(x.rows, GROUPS))
-
-        def run() -> list[Tensor]:
-            launch = ops.launch
-            if "int8_gemm" in launch.trials:
-                inputs = int8_gemm.round_rows(launch, rounded.values, share)
-                int8_gemm.feed_forward(
-                    launch, inputs, gather, gate_and_up, middle.values, Activation.SWIGLU, down
-                )
-            else:
-                matmul.to_halves(launch, halves, share)
-                matmul.gemm(launch, halves, gate_and_up, gather=gather)
-                matmul.gemm(launch, matmul.to_halves(launch, middle, up, gate.address), down)
-            return [results]
-
-        return run
+        inputs = empty_operand(ops.scratch, x.rows, hidden, [NAMED["Q4_K"]])
+        middle = empty_operand(ops.scratch, pairs, width, [NAMED[down_format]])
+        gemm.convert(ops.launch, inputs, x)
+        arguments = inputs, gather, gate_and_up, middle, Activation.SWIGLU, down
+        return lambda: int8_gemm.feed_forward(ops.launch, *arguments)

@@ -23,8 +23,7 @@ from moe_engine.host.file_stamp import FileStamp
 Device = Literal["auto", "cpu", "cuda"]
 KvType = Literal["q8_0", "f16", "f32", "q4_0", "fp4", "tq3"]
 Storage = Literal["auto", "direct", "kvikio"]
-TrialKernel = Literal["int8_gemm", "delta_prompt", "linear_rows"]
-TrialName = Literal[TrialKernel, "expert_prefetch"]
+TrialName = Literal["expert_prefetch"]
 UpstreamApi = Literal["auto", "vllm", "sglang", "llamacpp"]
 FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
 

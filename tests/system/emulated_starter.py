@@ -3,7 +3,7 @@
 Trained activations have outliers that random weights lack. One text goes through every layer, a
 stretch on each of the three prompt paths and then in decoding, so that each path also reads the
 keys that the others wrote. The stretches are short, since the emulator is slow: a path is chosen
-by the length that its prompt claims. TRIAL_KERNELS may name some, with spaces between them.
+by the length that its prompt claims.
 """
 
 import os
@@ -24,7 +24,7 @@ from tests.support.engine.closeness import ROUNDED_WORST, position_errors
 from tests.support.paths import ROOT
 
 TEXT = ROOT / "gateway/moe_gateway/ctl/check/passage.md"
-# The first token has the largest activations, so it goes to the kernels that take f16.
+# The first token has the largest activations, so it goes to the tensor cores alone.
 STRETCHES = {"long prompt": 40, "short prompt": 24, "prompt by decode steps": 8, "decoding": 4}
 # Some experts are then in VRAM, and the others are uploaded or left to the CPU.
 TIERS = {"experts_vram": 512 << 20, "upload_share": 0.5}
@@ -57,8 +57,7 @@ def on_cpu_and_gpu(request):
     tokenizer = Tokenizer(Vocabulary.from_gguf(read_gguf(path)))
     tokens = tokenizer.encode(TEXT.read_text(), special=False)
     on_cpu = logits_by_stretch(path, "cpu", tokens)
-    trials = tuple(os.environ.get("TRIAL_KERNELS", "").split())
-    return on_cpu, logits_by_stretch(path, "emulated", tokens, trial_kernels=trials, **TIERS)
+    return on_cpu, logits_by_stretch(path, "emulated", tokens, **TIERS)
 
 
 @pytest.mark.timeout(7200)

@@ -30,6 +30,7 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.indexer import Indexer
+from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch
@@ -254,7 +255,7 @@ class GpuCountingOps(CountingOps):
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         outs = super().linear(x, *matrices)
-        self._multiply(x)
+        self._multiply(x, *matrices)
         return outs
 
     def add_linear(
@@ -265,7 +266,7 @@ class GpuCountingOps(CountingOps):
         scale: float = 1.0,
         gate: Tensor | None = None,
     ) -> None:
-        self._multiply(x)
+        self._multiply(x, matrix)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
         out = super().attention(q, k, v, layer, tile)
@@ -292,17 +293,18 @@ class GpuCountingOps(CountingOps):
         with self.scratch:
             widths = layer.plain_dim, LATENT_ROTATED, LATENT_RANK
             plain, _, latents = (self.empty(queries, width) for width in widths)
-            self._multiply(plain)
+            self._multiply(plain, layer.to_latent)
             if self.phase is Phase.DECODE:
                 self.empty(queries * LATENT_MOST_SPLITS, LATENT_PARTIAL)
             if q.rows > 1:
                 self.empty(out.rows, out.width)  # the results by head
-            self._multiply(latents)
+            self._multiply(latents, layer.from_latent)
         return out
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         layout = self.experts
-        width = layout.layers[routing.layer].up.rows
+        gate, up, down = layout.layers[routing.layer].matrices
+        width = up.rows
         pairs = u.rows * layout.used
         if self.phase is Phase.DECODE:
             self.empty(pairs, width)  # activations
@@ -318,8 +320,8 @@ class GpuCountingOps(CountingOps):
             self.empty(group_pairs, width)  # activations
             self.empty(pairs, u.width)  # results
         else:
-            self._take_halves(u.rows, u.width)  # inputs
-            self._take_halves(group_pairs, width)  # activations
+            empty_operand(self.scratch, u.rows, u.width, [gate.format, up.format])  # inputs
+            empty_operand(self.scratch, group_pairs, width, [down.format])  # activations
             self.empty(group_pairs, u.width)  # results
 
     def sample(self, logits: Tensor) -> None:
@@ -332,12 +334,7 @@ class GpuCountingOps(CountingOps):
         with self.scratch:
             self.empty(1, layer.score_floats(tile.rows, self.phase is Phase.DECODE))
 
-    def _multiply(self, x: Tensor) -> None:
+    def _multiply(self, x: Tensor, *matrices: Matrix) -> None:
         if self.phase is not Phase.DECODE:
             with self.scratch:
-                self._take_halves(x.rows, x.width)
-
-    def _take_halves(self, rows: int, width: int) -> None:
-        """Rows as f16, and an f32 scale for each."""
-        self.scratch.take(2 * rows * width)
-        self.scratch.take(4 * rows)
+                empty_operand(self.scratch, x.rows, x.width, (m.format for m in matrices))

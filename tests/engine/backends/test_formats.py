@@ -136,7 +136,7 @@ def test_prompt_products(format, kernel_backend):
     x = activations(150, width)
     with rig(kernel_backend, formats=ALL) as r:
         out = product(r, format, blocks, x, decoding=False)
-        assert worst_row(out, x @ matrix.T) < (1e-2 if kernel_backend == "cpu" else 1e-3)
+        assert worst_row(out, x @ matrix.T) < (1e-2 if format.block_weights > 1 else 1e-3)
         assert np.array_equal(product(r, format, blocks, x[141:], decoding=False), out[141:])
 
 

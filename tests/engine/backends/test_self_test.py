@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from moe_engine.backends.cuda import compiler, probe, trials
+from moe_engine.backends.cuda import compiler, probe
 from moe_engine.backends.cuda.driver import CudaError
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.self_test import verdict
@@ -211,21 +211,13 @@ def test_a_miscompiled_kernel_means_the_cpu(start, file, right, wrong, subject):
     assert "emulated GPU, with driver" in engine.notes[0]
 
 
-def test_a_start_tests_every_trial_kernel_that_it_loads(start, monkeypatch):
-    monkeypatch.setattr("moe_engine.backends.cuda.setup.Launcher", CountingLauncher)
-    engine = start("cuda", "default", trial_kernels=tuple(trials.CONSTANTS))
-    sources = (path.read_text() for path in compiler.KERNELS.glob("trials/*.cu"))
-    kernels = {name for source in sources for name in compiler.kernel_names(source)}
-    assert kernels and kernels <= engine.runner.ops.launch.launched.keys()
-
-
 def test_one_wrong_entry_of_a_codebook_is_found(start):
-    first_line = '#include "formats.h"'
+    first_line = '#include "group_pairs.cuh"'
     wrong_look_up = """#include "codebooks.h"
         struct { auto operator[](int i) { return moe::IQ2_S_GRID[i == 700 ? 188 : i]; } } wrong;
         #define IQ2_S_GRID wrong
     """
-    with miscompiled("gemm.cu", first_line, wrong_look_up + first_line):
+    with miscompiled("int8_gemm.cu", first_line, wrong_look_up + first_line):
         assert "wrong results for IQ2_S matrices; " in start(variant="other_types").notes[0]
 
 

@@ -88,7 +88,7 @@ def rig(
             defines |= compiler.format_defines(format.name for format in formats)
             defines |= {"AS_TURING": 1} if backend == "turing" else {}
             attention = "latent" if latent else compiler.AttentionShape(dim, group)
-            needs = [attention, "deltanet", *optional]
+            needs = [attention, "delta_prompt", "deltanet", *optional]
             launch = Launcher(
                 gpu, compiler.compile_kernels(gpu.capability, defines, needs, kernel_cache())
             )

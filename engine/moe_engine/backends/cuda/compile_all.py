@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from moe_engine.backends.cuda import trials
 from moe_engine.backends.cuda.compiler import (
     IMAGE_ENCODER,
     OPTIONAL_FILES,
@@ -22,7 +21,6 @@ BUILDS = {
     90: (256, 8, "KvF32"),
     120: (256, 8, "KvTq3"),
 }
-TRIAL_BUILDS = (75, 90)  # one for each set of instructions, since trials take seconds a format
 
 
 def main() -> None:
@@ -31,8 +29,6 @@ def main() -> None:
         defines = format_defines(names[index :: len(BUILDS)])
         defines |= {"KV_FORMAT": kv}
         needs: list[Need] = [AttentionShape(dim, heads), *OPTIONAL_FILES]
-        if capability in TRIAL_BUILDS:
-            needs += map(trials.trial, trials.CONSTANTS)
         images = compile_kernels(capability, defines, needs, None)
         images += compile_kernels(capability, {}, [IMAGE_ENCODER], None)
         print(

@@ -24,7 +24,7 @@ CODEBOOKS = Path(_native.__file__).with_name("codebooks.h")  # which the build g
 CACHE_MAGIC = b"moe-kernels 1\n"  # then the SHA-256 of the image, then the image
 # The stems of the .cu files that only some models need.
 OPTIONAL_FILES = frozenset(
-    {"attention_selected", "deltanet", "entries", "indexer", "latent", "streams"}
+    {"attention_selected", "delta_prompt", "deltanet", "entries", "indexer", "latent", "streams"}
 )
 IMAGE_ENCODER = "vision/encoder"  # a need that is compiled alone, when the first image arrives
 COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
@@ -46,14 +46,7 @@ class AttentionShape(NamedTuple):
     heads_per_kv: int
 
 
-class Trial(NamedTuple):
-    """A file in kernels/trials, and the values of its constants."""
-
-    name: str
-    constants: tuple[tuple[str, int], ...]
-
-
-Need = AttentionShape | Trial | str  # of a model; a string is one of OPTIONAL_FILES
+Need = AttentionShape | str  # of a model; a string is one of OPTIONAL_FILES
 
 
 class Unit(NamedTuple):
@@ -61,12 +54,9 @@ class Unit(NamedTuple):
 
     path: Path
     shape: AttentionShape | None
-    trial: Trial | None = None
 
     @property
     def defines(self) -> dict[str, object]:
-        if self.trial:
-            return dict(self.trial.constants)
         if self.shape is None:
             return {}
         return {"HEAD_DIM": self.shape.dim, "HEADS_PER_KV": self.shape.heads_per_kv}
@@ -76,7 +66,6 @@ class Image(NamedTuple):
     code: bytes
     kernels: list[str]
     shape: AttentionShape | None
-    trial: Trial | None
 
 
 def units(needs: Collection[Need]) -> list[Unit]:
@@ -92,8 +81,7 @@ def units(needs: Collection[Need]) -> list[Unit]:
             found += [Unit(path, shape) for shape in sorted(shapes)]
         else:
             found.append(Unit(path, None))
-    trials = sorted(need for need in needs if isinstance(need, Trial))
-    return found + [Unit(KERNELS / "trials" / f"{t.name}.cu", None, t) for t in trials]
+    return found
 
 
 def kernel_names(source: str) -> list[str]:
@@ -172,7 +160,7 @@ def compile_kernels(
         return image
 
     def image_of(unit: Unit) -> Image:
-        return Image(code_of(unit), kernel_names(unit.path.read_text()), unit.shape, unit.trial)
+        return Image(code_of(unit), kernel_names(unit.path.read_text()), unit.shape)
 
     with ThreadPoolExecutor(COMPILERS_AT_ONCE) as pool:
         return list(pool.map(image_of, units(needs)))

@@ -17,9 +17,10 @@ from moe_engine._native import (
     Product,
 )
 from moe_engine.arithmetic import ceil_div
-from moe_engine.backends.cuda import matmul
+from moe_engine.backends.cuda import gemm, matmul
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.ops.base import Ops
+from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Latent, Matrix, Tensor
 
@@ -108,6 +109,7 @@ def _head_products(
             matmul.exact_products(launch, x, batch)
         return
     with ops.scratch:
-        halves = matmul.to_halves(launch, matmul.empty_halves(ops.scratch, x.rows, x.width), x)
+        operand = empty_operand(ops.scratch, x.rows, x.width, [matrix.format])
+        gemm.convert(launch, operand, x)
         for batch in batches:
-            matmul.gemm(launch, halves, batch)
+            gemm.multiply(launch, operand, batch)

@@ -23,10 +23,7 @@ class Launcher:
     def __init__(self, gpu: Gpu, images: Iterable[Image]) -> None:
         self.gpu = gpu
         self._functions: dict[tuple[str, AttentionShape | None], Any] = {}
-        self.trials: dict[str, dict[str, int]] = {}  # those that are loaded, with their constants
-        for code, kernels, shape, trial in images:
-            if trial:
-                self.trials[trial.name] = dict(trial.constants)
+        for code, kernels, shape in images:
             for name, function in gpu.load(code, kernels).items():
                 self._functions[name, shape] = function
                 if shape:  # a layer without query heads only stores KV, which any grouping can

@@ -1,4 +1,4 @@
-"""Launch shapes for matrix products: exact ones for decode, tensor cores for prefill."""
+"""Launch shapes for the matrix products that have the CPU's bits."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_engine._native import (
-    GEMM_TILE,
     GROUP,
     MAX_ROWS,
     MAX_TARGETS,
@@ -21,21 +20,13 @@ from moe_engine._native import (
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.experts.layout import Activation
-from moe_engine.memory.scratch import Scratch
 from moe_engine.model_file.formats import Format
 from moe_engine.ops.tensors import Matrix, Tensor
 
 SHARED_BYTES = 48 << 10  # what every card gives a block without being asked
-# With several rows, rounding them costs a block so much that it takes several slices.
-BLOCKS_PER_MULTIPROCESSOR = 6
-
-
-class Halves(NamedTuple):
-    """Rows as f16, each with an f32 scale."""
-
-    values: int
-    scales: int
-    width: int
+BLOCKS_PER_MULTIPROCESSOR = 6  # of `linear_one`
+CAPACITIES = (1, 2, 4, 8)  # there is a kernel for up to this many rows
+ROWS_WARPS = 16  # of a block that takes several rows, as in linear_rows.cu
 
 
 class Epilogue(NamedTuple):
@@ -63,9 +54,12 @@ def row_threads(width: int) -> int:
     return min(512, 32 * ceil_div(width, 128))
 
 
-def rows_in_slice(format: Format) -> int:
-    """The rows of a matrix that a block takes at a time, when decoding."""
-    return TEAM // 32 if format.block_weights == 1 else SLICE_ROWS
+def rows_in_slice(format: Format, activations: int = 1) -> int:
+    """The rows of a matrix that are taken at a time: by a block for one activation, and by a warp
+    for several."""
+    if format.block_weights > 1:
+        return SLICE_ROWS
+    return TEAM // 32 if activations == 1 else 1
 
 
 def tall_blocks(multiprocessors: int) -> int:
@@ -82,17 +76,15 @@ def matvec(
 ) -> None:
     """Multiplies a decode step's rows by each matrix, with the CPU's bits."""
     assert len(matrices) <= MAX_TARGETS
-    most_blocks = launch.gpu.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
-    at_once = min(MAX_ROWS, SHARED_BYTES // rounded_bytes(1, x.width))
-    for first in range(0, x.rows, at_once):
-        count = min(at_once, x.rows - first)
+    capacities = [rows for rows in CAPACITIES if rounded_bytes(rows, x.width) <= SHARED_BYTES]
+    for first in range(0, x.rows, capacities[-1]):
+        count = min(capacities[-1], x.rows - first)
+        capacity = next(rows for rows in capacities if rows >= count)
         targets = b""
-        grid = 0
+        all_slices = 0
         for matrix, out in zip(matrices, outs, strict=True):
-            slice_rows = rows_in_slice(matrix.format)
+            slice_rows = rows_in_slice(matrix.format, capacity)
             slices = ceil_div(matrix.rows, slice_rows)
-            slices_per_block = 1 if count == 1 else ceil_div(slices, most_blocks)
-            blocks = ceil_div(slices, slices_per_block)
             targets += pack_target(
                 weights=matrix.address,
                 bias=matrix.bias_address,
@@ -100,19 +92,11 @@ def matvec(
                 format=matrix.format.id,
                 rows=matrix.rows,
                 slice_rows=slice_rows,
-                blocks=blocks,
+                blocks=slices,
             )
-            grid += blocks
-        if count > 1:
-            kernel = "linear_many"
-        elif grid > tall_blocks(launch.gpu.multiprocessors):
-            kernel = "linear_tall"
-        else:
-            kernel = "linear_one"
+            all_slices += slices
         launch(
-            kernel,
-            (grid,),
-            TEAM,
+            *_matvec_kernel(capacity, all_slices, launch.gpu.multiprocessors),
             x.slice(first, count).address,
             count,
             x.width,
@@ -120,34 +104,16 @@ def matvec(
             float(epilogue.scale),
             epilogue.gate + 4 * first if epilogue.gate else 0,
             targets.ljust(TARGETS_BYTES, b"\0"),
-            shared_bytes=rounded_bytes(count, x.width),
+            shared_bytes=rounded_bytes(capacity, x.width),
         )
 
 
-def empty_halves(scratch: Scratch, rows: int, width: int) -> Halves:
-    return Halves(scratch.take(2 * rows * width), scratch.take(4 * rows), width)
-
-
-def to_halves(
-    launch: Launcher,
-    out: Halves,
-    x: Tensor,
-    gate: int = 0,
-    activation: Activation = Activation.SWIGLU,
-) -> Halves:
-    """Converts x to halves, after the activation if there is a gate."""
-    launch(
-        "to_halves",
-        (x.rows,),
-        row_threads(x.width),
-        out.values,
-        out.scales,
-        x.address,
-        gate,
-        x.width,
-        activation.value,
-    )
-    return out
+def _matvec_kernel(capacity: int, slices: int, multiprocessors: int) -> tuple[str, tuple[int], int]:
+    """Its name, grid and threads. For several rows all the blocks run at once and share the
+    slices, so that each rounds the rows only once."""
+    if capacity > 1:
+        return f"linear_{capacity}_rows", (min(slices, multiprocessors),), 32 * ROWS_WARPS
+    return "linear_tall" if slices > tall_blocks(multiprocessors) else "linear_one", (slices,), TEAM
 
 
 def activate(
@@ -157,35 +123,10 @@ def activate(
     launch("activate_rows", (out.rows,), row_threads(out.width), *arguments)
 
 
-def gemm(
-    launch: Launcher,
-    x: Halves,
-    products: Sequence[Product],
-    epilogue: Epilogue = STORE,
-    gather: int = 0,
-) -> None:
-    """Computes the products on the tensor cores. `gather` lists x's row for each output row."""
-    longest = max(p.end - p.first for p in products)
-    widest = max(p.outputs for p in products)
-    launch(
-        "gemm",
-        (ceil_div(longest, GEMM_TILE), ceil_div(widest, GEMM_TILE), len(products)),
-        256,
-        x.values,
-        x.scales,
-        gather,
-        x.width,
-        epilogue.accumulate,
-        float(epilogue.scale),
-        epilogue.gate,
-        pack_products(products),
-    )
-
-
 def exact_products(
     launch: Launcher, x: Tensor, products: Sequence[Product], gather: int = 0
 ) -> None:
-    """Like `gemm`, with the CPU's bits. The products have one width, a multiple of SLICE_ROWS."""
+    """Like `gemm.multiply`, with the CPU's bits. All have the same outputs, in whole slices."""
     longest = max(p.end - p.first for p in products)
     at_once = rows_at_once(x.width)
     launch(

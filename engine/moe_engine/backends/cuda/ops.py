@@ -15,7 +15,7 @@ from moe_engine._native import (
     TEAM,
 )
 from moe_engine.arithmetic import ceil_div
-from moe_engine.backends.cuda import latent, matmul, sparse_attention
+from moe_engine.backends.cuda import delta_prompt, gemm, latent, matmul, sparse_attention
 from moe_engine.backends.cuda.compiler import AttentionShape
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
@@ -27,12 +27,12 @@ from moe_engine.backends.cuda.matmul import (
 )
 from moe_engine.backends.cuda.prefill_experts import PrefillExperts
 from moe_engine.backends.cuda.streams import CudaStreamOps
-from moe_engine.backends.cuda.trials import delta_prompt, int8_gemm, linear_rows
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import Activation
 from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.indexer import Indexer
+from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import (
     SOFTMAX,
@@ -103,12 +103,9 @@ class CudaOps(CudaStreamOps):
         assert all(m.width == x.width for m in matrices)
         launch = self.launch
         if self.phase is Phase.DECODE:
-            matvec = linear_rows.matvec if linear_rows.takes(launch, x) else matmul.matvec
-            return matvec(launch, x, matrices, outs, epilogue)
-        in_halves: list[_native.Product] = []
-        in_int8: list[_native.Product] = []
-        for m, out in zip(matrices, outs, strict=True):
-            product = _native.Product(
+            return matmul.matvec(launch, x, matrices, outs, epilogue)
+        products = [
+            _native.Product(
                 weights=m.address,
                 bias=m.bias_address,
                 out=out.address,
@@ -117,14 +114,11 @@ class CudaOps(CudaStreamOps):
                 first=0,
                 end=x.rows,
             )
-            (in_int8 if int8_gemm.takes(launch, m.format, m.width) else in_halves).append(product)
+            for m, out in zip(matrices, outs, strict=True)
+        ]
         with self.scratch:
-            halves = matmul.empty_halves(self.scratch, x.rows, x.width)
-            if in_halves:
-                matmul.gemm(launch, matmul.to_halves(launch, halves, x), in_halves, epilogue)
-            if in_int8:
-                rounded = int8_gemm.round_rows(launch, halves.values, x)
-                int8_gemm.gemm(launch, rounded, in_int8, epilogue)
+            operand = empty_operand(self.scratch, x.rows, x.width, (m.format for m in matrices))
+            gemm.multiply(launch, gemm.convert(launch, operand, x), products, epilogue)
 
     def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         out = self.empty(gate.rows, gate.width)
@@ -201,10 +195,10 @@ class CudaOps(CudaStreamOps):
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:
         out = self.empty(x.rows, x.width)
         fields = self._pack_convolution(out, x, layer, tile)
-        if delta_prompt.takes(self.launch, self.phase):
-            delta_prompt.convolve(self.launch, out, fields)
-        else:
+        if self.phase is Phase.DECODE:
             self.launch("convolve", (ceil_div(x.width, 256), x.rows), 256, fields)
+        else:
+            delta_prompt.convolve(self.launch, out, fields)
         return out
 
     def delta_rule(
@@ -212,11 +206,11 @@ class CudaOps(CudaStreamOps):
     ) -> Tensor:
         out = self.empty(qkv.rows, layer.value_heads * DELTA_DIM)
         fields = self._pack_delta_rule(out, qkv, alpha, beta, layer, tile)
-        if delta_prompt.takes(self.launch, self.phase):
-            delta_prompt.delta_rule(self.launch, out, fields)
-        else:
-            grid = out.width // DELTA_BLOCK_VALUES, qkv.rows if self.phase is Phase.DECODE else 1
+        if self.phase is Phase.DECODE:
+            grid = out.width // DELTA_BLOCK_VALUES, qkv.rows
             self.launch("delta_rule", grid, 8 * DELTA_BLOCK_VALUES, fields)
+        else:
+            delta_prompt.delta_rule(self.launch, out, fields)
         return out
 
     def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:

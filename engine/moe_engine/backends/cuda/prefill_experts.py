@@ -8,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from moe_engine._native import ONLY_IN_RAM
+from moe_engine.backends.cuda import gemm, int8_gemm
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
-from moe_engine.backends.cuda.matmul import activate, empty_halves, exact_products, gemm, to_halves
+from moe_engine.backends.cuda.matmul import activate, exact_products
 from moe_engine.backends.cuda.pairs import Pairs
 from moe_engine.backends.cuda.streaming import ExpertStream, Parts
-from moe_engine.backends.cuda.trials import int8_gemm
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.prefill_split import MOST_CPU_PAIRS, CpuShare, PrefillSplit
 from moe_engine.memory.base import Memory
 from moe_engine.ops.base import Ops
+from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import SHORT_PREFILL_TOKENS
 from moe_engine.ops.tensors import Routing, Tensor
 
@@ -43,35 +44,31 @@ class PrefillExperts:
         launch = self._launch
         layer = ops.experts.layers[routing.layer]
         activation = layer.activation
-        in_int8 = all(int8_gemm.takes(launch, m.format, m.width) for m in layer.matrices)
         pairs = Pairs(ops, routing, u.rows)
         staging = self._stream.take_staging(ops.scratch)
-        inputs = empty_halves(ops.scratch, u.rows, u.width)
-        middle = empty_halves(ops.scratch, pairs.most, pairs.up.width)
+        inputs = empty_operand(ops.scratch, u.rows, u.width, [layer.gate.format, layer.up.format])
+        middle = empty_operand(ops.scratch, pairs.most, pairs.up.width, [layer.down.format])
         results = ops.empty(pairs.most, u.width)
         self._read_ahead(routing.layer, pairs)
 
         def prepare() -> None:
             pairs.upload()
-            if in_int8:
-                int8_gemm.round_rows(launch, inputs.values, u)
-            else:
-                to_halves(launch, inputs, u)
+            gemm.convert(launch, inputs, u)
             self._host.seed(routing.layer, pairs.chosen)
 
         def compute(group: list[int], parts: Parts) -> None:
             first, end = pairs.span(group)
             gate_and_up, down = pairs.products(group, parts, results.address)
             gather = pairs.rows_from(first)
-            if in_int8:
-                rounded = int8_gemm.Rounded(inputs.values, u.width)
-                int8_gemm.feed_forward(
-                    launch, rounded, gather, gate_and_up, middle.values, activation, down
-                )
-            else:
-                gemm(launch, inputs, gate_and_up, gather=gather)
+            if inputs.halves or middle.halves:
+                gemm.multiply(launch, inputs, gate_and_up, gather=gather)
                 up = pairs.up.slice(0, end - first)
-                gemm(launch, to_halves(launch, middle, up, pairs.gate.address, activation), down)
+                activate(launch, up, pairs.gate, up, activation)
+                gemm.multiply(launch, gemm.convert(launch, middle, up), down)
+            else:
+                int8_gemm.feed_forward(
+                    launch, inputs, gather, gate_and_up, middle, activation, down
+                )
             pairs.add(launch, total, results, scale, first, end)
 
         self._stream.run(routing.layer, pairs.group([]), staging, prepare, compute)

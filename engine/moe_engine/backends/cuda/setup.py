@@ -8,7 +8,7 @@ from functools import partial
 from moe_engine import _native
 from moe_engine.backends import bandwidth
 from moe_engine.backends.card_memory import CardMemory
-from moe_engine.backends.cuda import card_traits, compiler, trials
+from moe_engine.backends.cuda import card_traits, compiler
 from moe_engine.backends.cuda.driver import Gpu
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
@@ -57,7 +57,7 @@ def kernel_needs(model: Model) -> set[compiler.Need]:
     needs: set[compiler.Need] = {"latent"} if model.latent_specs else set()
     # Qwen4's n-grams always come before a DeltaNet.
     if any(isinstance(spec, DeltaNetSpec | WithNgrams) for spec in model.mixer_specs):
-        needs.add("deltanet")
+        needs |= {"delta_prompt", "deltanet"}
     if isinstance(model.residual, Streams):
         needs.add("streams")
     if isinstance(model.residual, MixedStreams):
@@ -70,8 +70,7 @@ def kernel_needs(model: Model) -> set[compiler.Need]:
 def _tested_kernels(gpu: Gpu, model: Model, settings: EngineSettings) -> Launcher:
     """Compiles and loads the model's kernels. Raises GpuUnusable unless they work."""
     defines = kernel_defines(model, settings.kv_type)
-    on_trial = {trials.trial(name) for name in trials.CONSTANTS if name in settings.trial_kernels}
-    needs = kernel_needs(model) | on_trial
+    needs = kernel_needs(model)
     try:
         images = compiler.compile_kernels(gpu.capability, defines, needs, settings.cache_dir)
         launch = Launcher(gpu, images)

@@ -27,7 +27,7 @@ from moe_engine.memory.host import HostMemory
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build" / "emulator"
 CONTEXT_BYTES, TOTAL_BYTES = 100 * MIB, 4096 * MIB
-SAME_FOR_ANY_KV = {"deltanet", "streams"}
+SAME_FOR_ANY_KV = {"delta_prompt", "deltanet", "streams"}
 FLAGS = "-std=c++20 -O1 -mf16c -ffp-contract=off -mfma -fno-strict-aliasing -fPIC -shared -w"
 
 
@@ -68,7 +68,7 @@ def _compile_kernels(capability, defines, needs, cache_dir):
             own |= {"KV_FORMAT": defines["KV_FORMAT"]}
         prelude += "".join(f"#define {name} {value}\n" for name, value in own.items())
         library = _build(path.stem, prelude + source, "-Wl,-Bsymbolic", "-fno-gnu-unique")
-        images.append(compiler.Image(bytes(library), names, unit.shape, unit.trial))
+        images.append(compiler.Image(bytes(library), names, unit.shape))
     return images
 
 

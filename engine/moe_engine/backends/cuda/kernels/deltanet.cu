@@ -1,4 +1,4 @@
-// The two recurrences of a gated DeltaNet layer, for prompts and for decoding.
+// The two recurrences of a gated DeltaNet layer, for decoding.
 #include "launches.h"
 #include "reduce.cuh"
 #include "tables.h"

@@ -3,10 +3,9 @@
 
 using namespace moe;
 
-// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x + bias)
-template <int N>
-MOE_INLINE void linear(const float* x, int count, int width, int accumulate, float scale,
-                       const float* gate, const Targets& targets) {
+// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x + bias), for one row.
+MOE_INLINE void linear(const float* x, int width, int accumulate, float scale, const float* gate,
+                       const Targets& targets) {
     int block = blockIdx.x;
     Target target = targets.at[0];
 #pragma unroll
@@ -18,12 +17,12 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
     };
 
     slice(block * each).fetch();
-    auto inputs = inputs_from([=](int t) { return x + t * width; }, count, width);
+    auto inputs = inputs_from([=](int t) { return x + t * width; }, 1, width);
     bool is_float = false;
     with_format(target.format, [&](auto f) { is_float = decltype(f)::IS_FLOAT; });
     if (!is_float) inputs.round();
     for (int first = block * each; first < rows; first += stride) {
-        slice(first).template multiply<N>(inputs, [&](int row, int t, float sum) {
+        slice(first).multiply<1>(inputs, [&](int row, int t, float sum) {
             float* out = target.out + t * rows + first + row;
             if (target.bias) sum += target.bias[first + row];
             *out = accumulate ? fmaf(gate ? scale * sigmoid(gate[t]) : scale, sum, *out) : sum;
@@ -34,20 +33,14 @@ MOE_INLINE void linear(const float* x, int count, int width, int accumulate, flo
 extern "C" __global__ void __launch_bounds__(TEAM, 6)
     linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate,
                Targets targets) {
-    linear<1>(x, 1, width, accumulate, scale, gate, targets);
+    linear(x, width, accumulate, scale, gate, targets);
 }
 
 // The same with fewer registers. More blocks at once pay only when there are many waves of them.
 extern "C" __global__ void __launch_bounds__(TEAM, 8)
     linear_tall(const float* x, int count, int width, int accumulate, float scale,
                 const float* gate, Targets targets) {
-    linear<1>(x, 1, width, accumulate, scale, gate, targets);
-}
-
-extern "C" __global__ void __launch_bounds__(TEAM, 6)
-    linear_many(const float* x, int count, int width, int accumulate, float scale,
-                const float* gate, Targets targets) {
-    linear<MAX_ROWS>(x, count, width, accumulate, scale, gate, targets);
+    linear(x, width, accumulate, scale, gate, targets);
 }
 
 // out[r] = weights x[gather ? gather[r] : r] + bias, for a short prefill's experts.

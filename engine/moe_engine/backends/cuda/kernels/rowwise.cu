@@ -76,23 +76,3 @@ extern "C" __global__ void delay_rows(float* out, const float* x, int width, con
         if (row.snapshot) ((float4*)(row.snapshot + state_offset))[k / 4] = four(x, width, k);
     }
 }
-
-// `gated` x as halves times a power of two for each row, since outliers can pass 65,504.
-extern "C" __global__ void to_halves(u16* out, float* scales, const float* x, const float* gate,
-                                     int width, int activation) {
-    float largest = 1e-20f;
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        float4 v = gated(four(x, width, k), gate, width, k, activation);
-        largest =
-            fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
-    }
-    const float scale =
-                    from_bits(to_bits(across_block(largest, Larger{}, 0.0f)) & 0x7f800000) / 16384,
-                f = 1 / scale;
-    if (threadIdx.x == 0) scales[blockIdx.x] = scale;
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        float4 v = gated(four(x, width, k), gate, width, k, activation);
-        *(uint2*)(out + i64(blockIdx.x) * width + k) = {two_halves(v.x * f, v.y * f),
-                                                        two_halves(v.z * f, v.w * f)};
-    }
-}

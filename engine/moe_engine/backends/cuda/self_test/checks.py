@@ -50,7 +50,7 @@ from moe_engine.sampling.sampler import Draw, Sampler
 # Each bounds the norm of a result's error, relative to the norm of the CPU's result.
 EQUAL = 0.0
 F32_SUMS = 1e-4  # the tests allow each device 1e-5 at most
-F16_PRODUCTS = 5e-3  # the tests allow 1e-3
+PROMPT_PRODUCTS = 5e-3  # the tests allow 1e-3
 EXACT_EXPERTS = 2e-3  # the tests find equal bits; this allows for an activation that rounds apart
 ATTENTION = 2e-2  # the tests allow each device 3e-3, and a key can round to another code
 ROUNDED_ACTIVATIONS = 5e-2  # the CPU rounds an expert's activations to int8, which costs up to 1e-2
@@ -109,7 +109,7 @@ def products(bench: Bench, format: Format) -> Results:
     matrices[0].bias = bench.floats(bench.rng.normal(size=131))
     for phase, rows in ((Phase.DECODE, 1), (Phase.DECODE, MAX_ROWS), (Phase.PREFILL, 133)):
         ops.phase = phase
-        tolerance = F32_SUMS if phase is Phase.DECODE else F16_PRODUCTS
+        tolerance = F32_SUMS if phase is Phase.DECODE else PROMPT_PRODUCTS
         x = _already_rounded(bench, rows, width)
         first, second = ops.linear(x, *matrices)
         yield Result(np.hstack([bench.read(first), bench.read(second)]), tolerance)
@@ -119,7 +119,7 @@ def products(bench: Bench, format: Format) -> Results:
 
 
 def few_rows(bench: Bench, format: Format) -> Results:
-    """The steps for which the trial `linear_rows` has kernels of their own."""
+    """Steps of up to 2 and up to 4 rows have kernels of their own."""
     bench.ops.phase = Phase.DECODE
     matrix = bench.matrix(format, 35, 512)
     for rows in (2, 3):

@@ -6,7 +6,7 @@ the checks of all the stand-in models leave any kernel unlaunched.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,8 +54,7 @@ class CheckList(NamedTuple):
     experts: ExpertLayout  # of the benches: a small layer for each kind that the model has
 
 
-def list_checks(model: Model, multiprocessors: int, trials: Collection[str] = ()) -> CheckList:
-    """Trial kernels take their ops' place, and so meet the same checks."""
+def list_checks(model: Model, multiprocessors: int) -> CheckList:
     survey = Survey(model.experts, multiprocessors)
     tiles = [Tile(0, 1, 0)]
     model.step(survey, survey.empty(1, model.hidden), tiles)
@@ -63,9 +62,6 @@ def list_checks(model: Model, multiprocessors: int, trials: Collection[str] = ()
         model.draft_head.draft(
             survey, survey.empty(1 + model.draft_head.summary_rows, model.hidden), tiles
         )
-    if "linear_rows" in trials:
-        for check in [c for c in survey.found.values() if c.run is checks.products]:
-            survey.note(check.subject, checks.few_rows, *check.arguments)
     survey.note("sampling", checks.sampling)
     layout = ExpertLayout(survey.kinds, survey.used + SPARE_EXPERTS, survey.used, survey.used)
     return CheckList(list(survey.found.values()), layout)
@@ -95,6 +91,7 @@ class Survey(EntrySurvey):
             subject = f"{format.name} matrices"
             tall = (matmul.tall_blocks(self._multiprocessors) + 1) * matmul.rows_in_slice(format)
             self.note(subject, checks.products, format)
+            self.note(subject, checks.few_rows, format)
             self.note(subject, checks.tall_product, format, tall)
         return [self.empty(x.rows, matrix.rows) for matrix in matrices]
 

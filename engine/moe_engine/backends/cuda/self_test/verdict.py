@@ -42,7 +42,7 @@ def require_right_results(
 
     A fault of the card or the driver is no verdict, and the next start tests again."""
     gpu = launch.gpu
-    listed = list_checks(model, gpu.multiprocessors, launch.trials)
+    listed = list_checks(model, gpu.multiprocessors)
     maker = _maker(gpu)
     key = _key(maker, images, listed)
     envelope = Envelope(MAGIC, VERSION, key)

@@ -5,13 +5,13 @@
 // lanes of a row have four different groups in the tensor cores' depth. The activations' operand
 // keeps those apart: column 2q + j has activation j's codes where lane q has its weights, and
 // zeros elsewhere. Every lane so gets the sums of its own groups, whose scales it has.
-//
-// Constants: WARPS of a block, BLOCKS on a multiprocessor, and the SPANS_AHEAD that are fetched.
 #include "group_pairs.cuh"
 #include "matvec.cuh"
 
 using namespace moe;
 
+constexpr int WARPS = 16;       // of a block, as in matmul.py; a multiprocessor runs one block
+constexpr int SPANS_AHEAD = 1;  // that are fetched
 constexpr int HALF_SPAN = SPAN / GROUP / 2;  // in groups; each of a row's four lanes takes two
 
 // Rows of a matrix for one warp: 16 quantised ones, or one of floats.
@@ -213,19 +213,19 @@ MOE_INLINE void linear_rows(const float* x, int count, int width, int accumulate
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     linear_2_rows(const float* x, int count, int width, int accumulate, float scale,
                   const float* gate, const __grid_constant__ Targets targets) {
     linear_rows<2>(x, count, width, accumulate, scale, gate, targets);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     linear_4_rows(const float* x, int count, int width, int accumulate, float scale,
                   const float* gate, const __grid_constant__ Targets targets) {
     linear_rows<4>(x, count, width, accumulate, scale, gate, targets);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     linear_8_rows(const float* x, int count, int width, int accumulate, float scale,
                   const float* gate, const __grid_constant__ Targets targets) {
     linear_rows<8>(x, count, width, accumulate, scale, gate, targets);

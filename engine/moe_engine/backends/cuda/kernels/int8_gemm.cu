@@ -6,69 +6,21 @@
 // - An integer sum starts from ROUNDER's bits, which makes it the float ROUNDER + sum for free.
 // - Where two groups share the weights' scale, they take three FMAs, and a fourth for a minimum.
 //   The ROUNDERs then cancel to within half of one code times one code.
-//
-// Constants: TILE_ROWS and TILE_OUTPUTS of a block, WARP_ROWS and WARP_OUTPUTS of a warp, BLOCKS on
-// a multiprocessor, and the RUN_OUTPUTS that a warp takes between looks at the matrix's end. With
-// runs of 64 the compiler starts so many products at once that it spills registers.
 #include "group_pairs.cuh"
 #include "launches.h"
-#include "reduce.cuh"
+#include "rounded.cuh"
 
 using namespace moe;
 
-constexpr int DEPTH = 4 * GROUP, PAIR_DEPTH = 2 * GROUP;
+constexpr int TILE_ROWS = 128, TILE_OUTPUTS = 128;  // of a block, as in int8_gemm.py
+constexpr int WARP_ROWS = 64, WARP_OUTPUTS = 64;
+constexpr int BLOCKS = 2;  // on a multiprocessor
+// What a warp takes between looks at the matrix's end. With runs of 64 the compiler starts so many
+// products at once that it spills registers.
+constexpr int RUN_OUTPUTS = 32;
 constexpr int ROW_WARPS = TILE_ROWS / WARP_ROWS;
 constexpr int THREADS = 32 * ROW_WARPS * TILE_OUTPUTS / WARP_OUTPUTS;
 constexpr int ROW_PARTS = WARP_ROWS / 16, OUTPUT_PARTS = WARP_OUTPUTS / 16;
-
-// Of two groups of activations.
-struct alignas(16) Factors {
-    float scales[2];
-    float offset;  // -ROUNDER * (scales[0] + scales[1])
-    float sum;     // of the 32 rounded values
-};
-
-// DEPTH activations. A row's last one is filled up with zeros.
-struct Rounded {
-    uint4 codes[4];
-    Factors factors[2];
-};
-
-MOE_INLINE int steps_in(int width) { return (width + DEPTH - 1) / DEPTH; }
-
-// Rounds the two groups of a row that begin at k. Each of four neighbouring lanes has four values
-// of both. The whole warp must take part; a null `row` stores nothing.
-MOE_INLINE void round_pair(Rounded* row, u32 k, const float4 (&values)[2]) {
-    u32 words[2];
-    float scales[2], sum = 0;
-    for (int g = 0; g < 2; g++) {
-        const float4 v = values[g];
-        const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-        const Rounding rounding = int8_rounding(across<4>(largest, Larger{}));
-        auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
-        words[g] = byte(v.x) | byte(v.y) << 8 | byte(v.z) << 16 | byte(v.w) << 24;
-        scales[g] = from_bits(to_bits(rounding.scale) & ~3u);  // so that ROUNDER times it is exact
-        sum = fmaf(scales[g], float(__dp4a(int(words[g]), 0x01010101, 0)), sum);
-    }
-    sum = across<4>(sum, Add{});
-    if (!row) return;
-    Rounded& to = row[k / DEPTH];
-    const int pair = k / PAIR_DEPTH % 2, member = threadIdx.x % 4;
-    for (int g = 0; g < 2; g++) ((u32*)&to.codes[2 * pair + g])[member] = words[g];
-    const float offset = fmaf(-ROUNDER, scales[0], -ROUNDER * scales[1]);
-    if (member == 0) to.factors[pair] = {{scales[0], scales[1]}, offset, sum};
-}
-
-// Four threads for each pair of groups, in any blocks of whole warps.
-extern "C" __global__ void round_rows(Rounded* out, const float* x, int rows, int width) {
-    const u32 quad = (blockIdx.x * blockDim.x + threadIdx.x) / 4, steps = steps_in(width);
-    const u32 row = quad / (2 * steps), k = quad % (2 * steps) * PAIR_DEPTH;
-    float4 values[2] = {};
-    if (row < rows && k < width)
-        for (int g = 0; g < 2; g++)
-            values[g] = ((const float4*)(x + i64(row) * width + k + g * GROUP))[threadIdx.x % 4];
-    round_pair(row < rows ? out + i64(row) * steps : nullptr, k, values);
-}
 
 // Where a line's group lies. One group of eight neighbouring lines covers all the banks.
 MOE_INLINE u32 place(u32 line, u32 group) { return 4 * line + (group ^ (line / 2 % 4)); }

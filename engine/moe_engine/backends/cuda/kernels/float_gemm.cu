@@ -1,4 +1,4 @@
-// Matrices times a prefill's rows on the tensor cores. Weights are decoded to halves in shared
+// Float matrices times a prefill's rows on the tensor cores. Weights become halves in shared
 // memory, and sums are f32. A row's result does not depend on where in a tile it lies.
 #include "formats.h"
 #include "launches.h"
@@ -13,15 +13,10 @@ constexpr int DEPTH = 64, PITCH = DEPTH + 8;  // the padding spreads rows over t
 template <class F>
 MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
     float w[GROUP];
-    if constexpr (F::IS_FLOAT) {
-        struct alignas(16) Stored {
-            typename F::Stored at[GROUP];
-        } stored = *(const Stored*)(row + k * F::BYTES);
-        for (int i = 0; i < GROUP; i++) w[i] = F::value(stored.at[i]);
-    } else {
-        Group group = group_of<F>(row, k / SPAN, k / GROUP % 16);
-        for (int i = 0; i < GROUP; i++) w[i] = weight_of<F>(group, i);
-    }
+    struct alignas(16) Stored {
+        typename F::Stored at[GROUP];
+    } stored = *(const Stored*)(row + k * F::BYTES);
+    for (int i = 0; i < GROUP; i++) w[i] = F::value(stored.at[i]);
     for (int i = 0; i < GROUP; i += 8)
         *(uint4*)(to + i) = {two_halves(w[i], w[i + 1]), two_halves(w[i + 2], w[i + 3]),
                              two_halves(w[i + 4], w[i + 5]), two_halves(w[i + 6], w[i + 7])};
@@ -30,8 +25,8 @@ MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
 // out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[source(r)] + bias)
 // Grid: (tiles of rows, tiles of outputs, products). Each of 8 warps takes 64 rows by 32 outputs.
 extern "C" __global__ void __launch_bounds__(256, 2)
-    gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate,
-         float scale, const float* gate, const __grid_constant__ Products products) {
+    float_gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate,
+               float scale, const float* gate, const __grid_constant__ Products products) {
     alignas(16) __shared__ u16 xs[TILE][PITCH], ws[TILE][PITCH];
     const Product& product = products.at[blockIdx.z];
     const int first_row = product.first + blockIdx.x * TILE, first_output = blockIdx.y * TILE;
@@ -53,10 +48,12 @@ extern "C" __global__ void __launch_bounds__(256, 2)
             for (int i = 0; i < 4; i++) values[i] = ((const uint4*)(x_row + k))[i];
             with_format(product.format, [&](auto f) {
                 using F = decltype(f);
-                const u8* row =
-                    weights + u64(min(first_output + line, outputs - 1)) * row_bytes<F>(width);
-                decode_group<F>(row, k & ~31u, &ws[line][column]);
-                decode_group<F>(row, (k & ~31u) | GROUP, &ws[line][column + GROUP]);
+                if constexpr (F::IS_FLOAT) {
+                    const u64 output = min(first_output + line, outputs - 1);
+                    const u8* row = weights + output * row_bytes<F>(width);
+                    decode_group<F>(row, k & ~31u, &ws[line][column]);
+                    decode_group<F>(row, (k & ~31u) | GROUP, &ws[line][column + GROUP]);
+                }
             });
             for (int i = 0; i < 4; i++) ((uint4*)&xs[line][column])[i] = values[i];
         } else {

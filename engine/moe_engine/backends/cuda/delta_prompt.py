@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda.launcher import Launcher
-from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Tensor
 
+# As in delta_prompt.cu.
+RUN_ROWS = 32
 TEAMS = 16  # of eight threads, in a block of `delta_prompt`
-
-
-def takes(launch: Launcher, phase: Phase) -> bool:
-    return "delta_prompt" in launch.trials and phase is not Phase.DECODE
+TEAM_VALUES = 8
 
 
 def convolve(launch: Launcher, out: Tensor, fields: bytes) -> None:
-    runs = ceil_div(out.rows, launch.trials["delta_prompt"]["RUN_ROWS"])
-    launch("convolve_prompt", (ceil_div(out.width // 4, 128), runs), 128, fields)
+    grid = ceil_div(out.width // 4, 128), ceil_div(out.rows, RUN_ROWS)
+    launch("convolve_prompt", grid, 128, fields)
 
 
 def delta_rule(launch: Launcher, out: Tensor, fields: bytes) -> None:
-    block_values = TEAMS * launch.trials["delta_prompt"]["TEAM_VALUES"]
-    launch("delta_prompt", (out.width // block_values,), 8 * TEAMS, fields)
+    launch("delta_prompt", (out.width // (TEAMS * TEAM_VALUES),), 8 * TEAMS, fields)

@@ -1,15 +1,13 @@
 // The two recurrences of a gated DeltaNet layer for one sequence's prompt, with the bits of
 // deltanet.cu. The state still advances a token at a time: the matrix form would round by where its
 // chunks begin, and so by where a prompt is cut or resumed.
-//
-// Constants: the TEAM_VALUES that eight threads keep (2, 4 or 8), BLOCKS on a multiprocessor, and
-// the RUN_ROWS that a thread convolves.
 #include "reduce.cuh"
 #include "tables.h"
 
 using namespace moe;
 
 constexpr int HISTORY = CONV_TAPS - 1;
+constexpr int RUN_ROWS = 32;  // that a thread convolves, as in delta_prompt.py
 static_assert(RUN_ROWS >= HISTORY, "only the first run may read the old state");
 
 // Grid: (channels / 4 / threads, runs). A thread takes four channels through a run of rows. The
@@ -46,6 +44,8 @@ extern "C" __global__ void convolve_prompt(Convolution c) {
             end == count ? window[j] : x[i64(count - HISTORY + j) * quads];
 }
 
+constexpr int TEAM_VALUES = 8;  // that eight threads keep: 2, 4 or 8
+constexpr int BLOCKS = 2;       // on a multiprocessor
 constexpr int TEAMS = 16, VALUES = TEAMS * TEAM_VALUES, QUADS = DELTA_DIM / 4;
 using Keys = float4[4];  // a thread's 16 of a head's 128
 
