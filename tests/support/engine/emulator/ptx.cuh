@@ -17,6 +17,7 @@
 #define __grid_constant__
 #define __shared__ static
 #define __expf expf
+#define __fdividef(a, b) ((a) / (b))
 
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
@@ -66,6 +67,19 @@ T __shfl_xor_sync(unsigned, T value, int bit) {
     return value;
 }
 
+inline bool __any_sync(unsigned, bool own) {
+    const Deposit* lanes = exchange({own});
+    for (int lane = 0; lane < 32; lane++) own |= lanes[lane][0];
+    return own;
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+    const unsigned long long bytes = low | (unsigned long long)high << 32;
+    unsigned word = 0;
+    for (int i = 0; i < 4; i++) word |= (bytes >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i;
+    return word;
+}
+
 inline int __dp4a(int a, int b, int total) {
     for (int i = 0; i < 32; i += 8) total += (signed char)(a >> i) * (signed char)(b >> i);
     return total;
@@ -78,6 +92,23 @@ inline void assume_global(const void*) {}
 inline void prefetch(const void*) {}
 inline uint4 load_fresh(const uint4* p) { return *p; }
 inline u32 two_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+
+inline u32 subtract_halves(u32 a, u32 b) {
+    return two_halves(from_half(a) - from_half(b), from_half(a >> 16) - from_half(b >> 16));
+}
+
+inline u32 multiply_halves(u32 a, u32 b) {
+    return two_halves(from_half(a) * from_half(b), from_half(a >> 16) * from_half(b >> 16));
+}
+
+inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline u32 transposed(u32 m) {
+    const Deposit* lanes = exchange({m});
+    const int row = threadIdx.x % 4 * 2, column = threadIdx.x % 32 / 4;
+    auto at = [&](int r) { return u32(u16(lanes[4 * r + column / 2][0] >> column % 2 * 16)); };
+    return at(row) | at(row + 1) << 16;
+}
 
 inline u64 nanoseconds() {
     sched_yield();  // it is only read while waiting

@@ -39,6 +39,29 @@ MOE_INLINE u32 two_halves(float low, float high) {
 #endif
 }
 
+MOE_INLINE u32 subtract_halves(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+MOE_INLINE u32 multiply_halves(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// Within 2 ulp, and 0 where it would be subnormal. It is exactly 1 for 0.
+MOE_INLINE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Of an 8x8 matrix of halves, by a whole warp. Lane l holds columns 2 * (l % 4) and the next of row
+// l / 4.
+MOE_INLINE u32 transposed(u32 m) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(m));
+    return m;
+}
+
 // Four 8x8 matrices of halves from shared memory. Lane l names row l % 8 of matrix l / 8.
 MOE_INLINE void load_matrices(u32 (&m)[4], const u16* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
