@@ -1,13 +1,19 @@
 """`moe-ctl check`. tests/system/test_real_model.py has its verdicts on trained weights."""
 
+import contextlib
+import itertools
 import json
+import math
 import shutil
+import struct
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from moe_engine import layer_check
 from moe_engine.backends.cpu import CpuOps
+from moe_engine.model_file.header import read_gguf
 from moe_engine.ops.tensors import NO_WINDOW
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.memory_plan import DoesNotFit
@@ -18,7 +24,7 @@ from moe_gateway.config.settings import Settings
 from moe_gateway.ctl.check import reference, scoring
 from moe_gateway.ctl.check.own_gateway import own_gateway
 from moe_gateway.ctl.check.result import Result
-from moe_gateway.ctl.check.sequence import ON_CPU
+from moe_gateway.ctl.check.sequence import ON_CPU, run_checks
 from moe_gateway.ctl.check.subject import find_subject
 from standins import gemma, qwen4
 from standins.writer import write_standin
@@ -51,6 +57,28 @@ def test_random_weights_fail_beside_a_gateway_that_loses_nothing(tiny_model, sta
     assert moe_ctl(tmp_path, "sessions", "--json").stdout.count('"id"') == sessions.count('"id"')
     gateway.ask(CHAT, max_tokens=1)
     assert gateway.http.get("/status").json()["worker_pid"] != engine
+
+
+@pytest.mark.slow
+def test_a_file_that_is_cut_short_fails_in_the_report_without_its_name(tiny_model, tmp_path):
+    model = tmp_path / "private.gguf"
+    model.write_bytes(tiny_model("granite").read_bytes()[:-5000])
+    done = moe_ctl(tmp_path, "check", "--model", model, "--json")
+    (check,) = json.loads(done.stdout)["checks"]
+    assert (done.returncode, check["check"], check["verdict"]) == (1, "model", "fail")
+    assert "is cut short" in check["detail"] and "private" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_weights_that_are_not_numbers_fail_on_perplexity(tiny_model, home, tmp_path):
+    model = Path(shutil.copy(tiny_model("granite"), tmp_path))
+    with model.open("r+b") as file:
+        file.seek(read_gguf(model).tensors["output_norm.weight"].offset)
+        file.write(struct.pack("<f", math.nan) * 32)
+    settings = with_values(Settings(), {"model.context": 2048, "engine.threads": 1})
+    with contextlib.closing(run_checks(model, settings)) as results:
+        found = [(each.check, each.verdict) for each in itertools.islice(results, 3)]
+    assert found == [("model", "ok"), ("engine", "ok"), ("perplexity", "fail")]
 
 
 @pytest.mark.slow

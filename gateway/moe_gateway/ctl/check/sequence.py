@@ -22,8 +22,13 @@ ON_CPU = {"engine.device": "cpu", "cache.experts_ram": "1MiB"}
 
 
 def run_checks(path: Path, settings: Settings) -> Iterator[Result]:
-    yield _describe_model(path)
-    passage = scoring.passage_for(path, settings)
+    try:
+        described = _describe_model(path)
+        passage = scoring.passage_for(path, settings)
+    except UserError as error:
+        yield Result("model", "fail", str(error))
+        return
+    yield described
     yield from _or_failure("engine", lambda: _check_served(path, settings, passage))
     yield from _or_failure("reference", lambda: [check_reference(path, settings, passage.tokens)])
 
@@ -33,14 +38,22 @@ def _check_served(path: Path, settings: Settings, passage: scoring.Passage) -> I
     with own_gateway(settings, {"model.path": str(path)}) as gateway:
         status = _status_once_warm(gateway)
         yield Result("engine", "ok", _describe_engine(status))
-        scores = scoring.score(gateway, passage)
+        try:
+            scores = scoring.score(gateway, passage)
+        except UserError as error:  # as with weights that are not numbers
+            yield Result("perplexity", "fail", str(error))
+            return
         yield scoring.judge_perplexity(passage, scores)
         yield from _or_failure("tool_call", lambda: check_agent_turn(gateway))
         yield from _or_failure("decode", lambda: speed.check_speeds(gateway, plan))
         if status["device"] == "cpu":
             yield Result("agreement", "n/a", "no GPU is in use")
             return
-        opening = scoring.score(gateway, passage.opening(), following=())
+        try:
+            opening = scoring.score(gateway, passage.opening(), following=())
+        except UserError as error:
+            yield Result("agreement", "fail", str(error))
+            return
     yield _check_agreement(path, settings, passage, scores, opening)
 
 
