@@ -13,6 +13,7 @@ class Refusals:
     """Times the driver's refusals that nothing of ours could make room for."""
 
     def __init__(self) -> None:
+        self.have_lasted = False  # a request has failed for them
         self._first = self._last = -math.inf
 
     def note(self, now: float) -> bool:
@@ -20,7 +21,8 @@ class Refusals:
         if now - self._last > FORGOTTEN_SECONDS:
             self._first = now
         self._last = now
-        return now - self._first < PATIENCE_SECONDS
+        self.have_lasted = now - self._first >= PATIENCE_SECONDS
+        return not self.have_lasted
 
     def forget(self) -> None:
         self._last = -math.inf

@@ -56,7 +56,7 @@ class Scheduler:
         watch: ModelWatch | None = None,
     ) -> None:
         runner = engine.runner
-        self.read_failure = ""  # the model's file has failed a request
+        self.read_failure = ""  # why only a new worker can serve
         self._engine = engine
         self._runner = runner
         self._cache = cache
@@ -104,6 +104,8 @@ class Scheduler:
             admission.retire()
         elif self._warming and not admission.running:
             self._warm()
+        if admission.refusals.have_lasted:  # a new worker plans for what is left, or for the CPU
+            self.read_failure = "other programs have left the engine too little of the GPU's memory"
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Generate):

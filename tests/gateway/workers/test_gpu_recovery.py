@@ -70,6 +70,13 @@ def test_a_full_card_is_awaited_and_one_that_fails_each_request_is_left(desk, tm
     gateway.set_card("working")
     await_device(gateway, GPU)
 
+    gateway.set_card("full")  # beside a running engine
+    answers = [gateway.post("/v1/completions", **PROMPT).status_code for _ in range(2)]
+    assert answers == [503, 200]
+    await_device(gateway, "cpu")
+    gateway.set_card("working")
+    await_device(gateway, GPU)
+
     gateway.set_card("faulty")
     answers = [gateway.post("/v1/completions", **PROMPT).status_code for _ in range(3)]
     assert answers[0] == 503 and answers[-1] == 200  # as an SDK retries

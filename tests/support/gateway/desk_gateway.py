@@ -44,7 +44,8 @@ def run_worker(folder):
     from moe_engine import worker
     from moe_engine.backends.cuda import probe, setup
     from moe_engine.backends.cuda.driver import CudaError
-    from moe_engine.scheduler import card_watch
+    from moe_engine.memory.arena import Refused
+    from moe_engine.scheduler import card_watch, refusals
     from tests.support.engine.emulator import EmulatedGpu, emulated_gpu
 
     def fail_if(*states):
@@ -60,6 +61,11 @@ def run_worker(folder):
         def free_bytes(self):
             return FREE_WHEN_FULL if card(folder) == "full" else super().free_bytes()
 
+        def allocate(self, nbytes):
+            if card(folder) == "full":
+                raise Refused("the GPU's driver has no more memory")
+            return super().allocate(nbytes)
+
         def copy(self, *arguments):
             fail_if("lost")
             super().copy(*arguments)
@@ -69,6 +75,7 @@ def run_worker(folder):
             fail_if("faulty")
 
     card_watch.CHECK_SECONDS = 0.1
+    refusals.PATIENCE_SECONDS = 0
     with (
         emulated_gpu(),
         mock.patch.object(probe, "open_gpu", DeskGpu),
