@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 from moe_gateway.images.limits import LONGEST_SIDE, MOST_PIXELS, TOKEN_SIDE, TokenRange
 
 _SIGNATURES = {b"\x89PNG": "PNG", b"\xff\xd8": "JPEG", b"GIF8": "GIF", b"RIFF": "WEBP"}
+_PNG_SIGNATURE_BYTES = 8
+_PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # Pillow keeps a pixel in 4 bytes, and each step holds its input and its output. libwebp has two
 # canvases of its own.
@@ -64,7 +66,8 @@ def resized_rgb(file: bytes, tokens: TokenRange, allowance: int) -> Image.Image:
         check_size(*_webp_size(file))
     elif format == "GIF":
         check_size(*struct.unpack_from("<2H", file, 6))
-    image: Image.Image = Image.open(io.BytesIO(file), formats=[format])
+    stream = _without_metadata(file) if format == "PNG" else io.BytesIO(file)
+    image: Image.Image = Image.open(stream, formats=[format])
     check_size(*image.size)
     image.load()
     with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF
@@ -78,6 +81,23 @@ def resized_rgb(file: bytes, tokens: TokenRange, allowance: int) -> Image.Image:
         image = image.convert("RGB")
     rows, columns = tokens.grid_for(image.height, image.width)
     return image.resize((columns * TOKEN_SIDE, rows * TOKEN_SIDE), Image.Resampling.BICUBIC)
+
+
+def _without_metadata(png: bytes) -> io.BytesIO:
+    """Pillow refuses a file for a text or a profile that is long or has a wrong checksum. Editors
+    write both, and viewers skip them."""
+    whole = memoryview(png)
+    kept = io.BytesIO()
+    at = kept.write(whole[:_PNG_SIGNATURE_BYTES])
+    kind = b""
+    while kind != b"IEND" and at + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, at)
+        end = at + 12 + length
+        if kind in _PNG_PICTURE_CHUNKS:
+            kept.write(whole[at:end])
+        at = end
+    kept.seek(0)
+    return kept
 
 
 def _webp_size(file: bytes) -> tuple[int, int]:

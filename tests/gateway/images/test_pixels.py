@@ -34,20 +34,25 @@ def turned(format, **options):
     return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), format, exif=exif, **options)
 
 
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def png_with(extra, at=33):
+    """By default it follows the header."""
+    file = saved(CLEAN)
+    return file[:at] + extra + file[at:]
+
+
 def png_of(samples, colour_type):
     """Pillow writes no colour in 16 bits."""
-
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
     header = struct.pack(">2I5B", samples.shape[1], samples.shape[0], 16, colour_type, 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
     chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
 
+LONG = b"name\0\0" + zlib.compress(bytes(3 << 20))
 FRAMES = {"save_all": True, "append_images": [noise(192, 128)]}
 EXACT = {
     "png": lambda: saved(CLEAN),
@@ -57,6 +62,10 @@ EXACT = {
     "16 bits": lambda: png_of(np.asarray(CLEAN).astype(int) * 257, 2),
     "turned png": lambda: turned("PNG"),
     "animated png": lambda: saved(CLEAN, **FRAMES),
+    "a long text": lambda: png_with(chunk(b"zTXt", LONG)),
+    "a long text at its end": lambda: png_with(chunk(b"zTXt", LONG), -12),
+    "a long profile": lambda: png_with(chunk(b"iCCP", LONG)),
+    "a text with a wrong checksum": lambda: png_with(chunk(b"tEXt", b"a\0b")[:-4] + bytes(4)),
     "gif": lambda: saved(see_through("RGBA"), "GIF"),
     "animated gif": lambda: saved(CLEAN, "GIF", **FRAMES),
     "webp": lambda: saved(see_through("RGBA"), "WEBP", lossless=True),
