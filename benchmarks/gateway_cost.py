@@ -100,7 +100,7 @@ def main():
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Gateway(folder, "--model", arguments.model) as gateway,
+        Gateway(folder, "--model", arguments.model, "--set=engine.draft_tokens=0") as gateway,
     ):
         gateway.wait_until_ready()
         process = psutil.Process(gateway.process.pid)

@@ -53,7 +53,7 @@ def gateway(home: Path, model: str, settings: Sequence[str]) -> Iterator[tuple[h
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "moe_gateway", "--model", model, "--port", str(port)]
-    command += [f"--set={setting}" for setting in settings]
+    command += [f"--set={setting}" for setting in ("engine.draft_tokens=0", *settings)]
     env = {k: v for k, v in os.environ.items() if not k.startswith(("MOE_", "XDG_", "LLAMA_"))}
     with (home / "log").open("w") as log:
         process = subprocess.Popen(command, env=env | {"HOME": str(home)}, stdout=log, stderr=log)

@@ -1,4 +1,4 @@
-"""moe-gateway as a benchmark runs it: default settings but for those given, and nothing learned."""
+"""moe-gateway as a benchmark runs it: nothing learned, no drafts, and other settings as given."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from moe_gateway.config.sizes import parse_size
 from moe_gateway.ctl.bench.client import Client
 from moe_gateway.ctl.bench.workload import wait_until_warm
 
+# A stand-in's reply repeats its prompt, so drafts from lookups would flatter it.
+NO_DRAFTS = {"engine.draft_tokens": 0}
 SHORT_PROMPT = list(range(100, 132))
 _OWN_FOLDERS = (
     *(f"XDG_{name}_HOME" for name in ("CONFIG", "DATA", "STATE", "CACHE")),
@@ -51,6 +53,7 @@ def launch(
     folder that goes away with it.
     """
     seconds = session.seconds_for_step()
+    settings = {**NO_DRAFTS, **settings}
     model = session.options.model
     port = _free_port()
     command = [sys.executable, "-m", "moe_gateway", "--model", str(model), "--port", str(port)]

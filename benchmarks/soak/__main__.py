@@ -136,7 +136,7 @@ def _run(options: Any, home: Path) -> dict[str, Any]:
     }
     confinement: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        quiet = settings | {"cache.prompts_disk": 0}
+        quiet = settings | {"cache.prompts_disk": 0, "engine.draft_tokens": 0}
         reference = Daemon(home / "b", quiet, folders.cache_dir() / "kernels", None)
         stack.callback(reference.program.close)
         reference.wait_until_ready()

@@ -91,8 +91,6 @@ def serve(connection: Connection) -> None:
     file = read_gguf(path)
     model_watch = ModelWatch(model_files(path), load.settings.model_stamps)
     model = build_with_draft_file(file, load.settings, drafts)
-    own = len(file.paths)
-    model_watch.add(model.file.paths[own:], model.file.stamps[own:])
     constraints = ConstraintsFactory(Vocabulary.from_gguf(file), model.vocab)
     for key in ("tokens", "merges", "token_type", "scores"):  # 45 MB for Qwen3.6
         file.metadata.pop(f"tokenizer.ggml.{key}", None)
@@ -102,6 +100,8 @@ def serve(connection: Connection) -> None:
             load.settings,
             lambda stage, done: connection.send(Loading(stage=stage, fraction=done)),
         )
+        loaded = engine.runner.model.file
+        model_watch.add(loaded.paths[len(file.paths) :], loaded.stamps[len(file.paths) :])
         cache = build_cache(engine, load.settings)
         model_watch.check_paths()
     except _native.ReadError as error:

@@ -4,8 +4,12 @@ import tarfile
 
 import pytest
 
+from standins import qwen
+from standins.variants import draft_alone
+from standins.writer import write_standin
 from tests.support.engine.driver import relative_error
 from tests.support.engine.scheduler_rig import files_in, rig
+from tests.support.engine.small_models import HYBRID
 from tests.support.gateway.forced_daemon import Daemon
 from tests.support.paths import SUPPORT
 from tests.support.stored.release_files import (
@@ -34,10 +38,16 @@ def stored(request, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(("backend", "kv_type"), SETUPS)
-def test_pages_and_states_mean_what_they_meant(stored, backend, kv_type):
-    settings = engine_settings(stored, kv_type)
+@pytest.mark.parametrize(
+    ("backend", "kv_type", "drafts"),
+    [*((*setup, 0) for setup in SETUPS), ("cpu", "q8_0", None), ("emulated", "q8_0", None)],
+)
+def test_pages_and_states_mean_what_they_meant(stored, backend, kv_type, drafts):
+    settings = engine_settings(stored, kv_type) | {"draft_tokens": drafts}
+    if drafts is None:
+        write_standin(stored / "mtp-model.gguf", draft_alone(qwen.blueprint(HYBRID)))
     with rig(stored / "model.gguf", stored / "engine", backend, crash=True, **settings) as r:
+        assert bool(r.runner.model.draft_head) == (drafts is None)
         resumed, logits = r.first_logits([*PROMPT, 5])
     with rig(stored / "model.gguf", kv_type=kv_type) as r:
         _, expected = r.first_logits([*PROMPT, 5])

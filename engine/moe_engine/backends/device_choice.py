@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from moe_engine.memory.base import MIB
 from moe_engine.models import setting_notes
 from moe_engine.models.base import Model
 from moe_engine.protocol import EngineSettings
+from moe_engine.runner.head_cost import objection_to_head
 from moe_engine.runner.memory_plan import Budget, DoesNotFit, MemoryPlan, make_plan, vram_headroom
 
 # For what comes and goes outside the arena: read buffers, the kernels' own buffers, logits.
@@ -30,7 +32,7 @@ class Devices(Protocol):
 
     cpu_remedy: str  # how this command's user asks for the CPU
 
-    def open_gpu(self) -> GpuBudgets:
+    def open_gpu(self, model: Model) -> GpuBudgets:
         """Raises GpuUnusable."""
 
     def check_gpu_is_faster(self) -> None:
@@ -45,6 +47,7 @@ class Devices(Protocol):
 
 @dataclass(frozen=True)
 class StartPlan:
+    model: Model  # without its MTP head, if that would cost too much
     memory: MemoryPlan  # which has a VRAM budget if the GPU was chosen
     notes: tuple[str, ...]  # for the user
     awaited_vram: int | None = None  # see `Ready`
@@ -54,9 +57,9 @@ def plan_start(model: Model, settings: EngineSettings, devices: Devices) -> Star
     """Plans for the GPU if it can serve, and otherwise for the CPU. The GPU stays open only if it
     is chosen. Raises UserError if the model cannot start."""
     if settings.device == "cpu":
-        return _plan_cpu(model, settings, devices)
+        return _plan_on(_plan_cpu, model, settings, devices)
     try:
-        return _plan_gpu(model, settings, devices)
+        return _plan_on(_plan_gpu, model, settings, devices)
     except GpuUnusable as error:
         if settings.device == "cuda":
             raise UserError(f"the GPU cannot be used: {error}, or {devices.cpu_remedy}") from None
@@ -67,8 +70,9 @@ def plan_start(model: Model, settings: EngineSettings, devices: Devices) -> Star
             raise
         reason = str(error)
         awaited = _vram_worth_waiting_for(error.least_bytes, settings.vram_limit)
-    start = _plan_cpu(model, settings, devices, f"running on the CPU, because {reason}")
-    return replace(start, awaited_vram=awaited)
+    start = _plan_on(_plan_cpu, model, settings, devices)
+    notes = (f"running on the CPU, because {reason}", *start.notes)
+    return replace(start, notes=notes, awaited_vram=awaited)
 
 
 def auto_threads(on_gpu: bool) -> int:
@@ -93,18 +97,45 @@ def _vram_worth_waiting_for(needed: int, asked: int | None) -> int | None:
     return needed + vram_headroom(asked, drives_display=True)
 
 
+def _plan_on(
+    plan: Callable[[Model, EngineSettings, Devices], StartPlan],
+    model: Model,
+    settings: EngineSettings,
+    devices: Devices,
+) -> StartPlan:
+    """Plans for one device. With `auto` drafts, a head that is in the way is left out, and the
+    start is then that of a model that never had one."""
+    if not model.draft_head or settings.draft_tokens is not None:
+        return plan(model, settings, devices)
+    try:
+        start = plan(model, settings, devices)
+        if not (objection := objection_to_head(model, settings, start.memory)):
+            return start
+        devices.close_gpu()
+    except DoesNotFit:
+        objection = "does not fit"
+    except GpuUnusable:
+        objection = "does not run on this card"
+    start = plan(model.swapped(), settings, devices)
+    note = (
+        f"drafts come only from the conversation, because the MTP head {objection}; "
+        "a number in engine.draft_tokens insists on it"
+    )
+    return replace(start, notes=(*start.notes, note))
+
+
 def _plan_gpu(model: Model, settings: EngineSettings, devices: Devices) -> StartPlan:
     try:
-        gpu = devices.open_gpu()
+        gpu = devices.open_gpu(model)
         plan = make_plan(model, settings, gpu.ram, gpu.vram)
         if settings.device == "auto":
             devices.check_gpu_is_faster()
     except BaseException:
         devices.close_gpu()
         raise
-    return StartPlan(plan, (*gpu.notes, *plan.notes, *setting_notes(model, settings, True)))
+    return StartPlan(model, plan, (*gpu.notes, *plan.notes, *setting_notes(model, settings, True)))
 
 
-def _plan_cpu(model: Model, settings: EngineSettings, devices: Devices, *notes: str) -> StartPlan:
+def _plan_cpu(model: Model, settings: EngineSettings, devices: Devices) -> StartPlan:
     plan = make_plan(model, settings, devices.cpu_budget(), None)
-    return StartPlan(plan, (*notes, *plan.notes, *setting_notes(model, settings, False)))
+    return StartPlan(model, plan, (*plan.notes, *setting_notes(model, settings, False)))

@@ -87,6 +87,7 @@ def load_engine(
     while True:
         try:
             start = plan_start(model, settings, loader)
+            loader.model = start.model
             return loader.load_on_gpu(start) if start.memory.vram else loader.load_on_cpu(start)
         except Refused as refusal:  # another program was quicker, so measure and plan again
             loader.close_gpu()
@@ -112,7 +113,8 @@ class _Loader:
         self._gpu_setup: GpuSetup | None = None
         self._gpu_experts: HostExperts | None = None
 
-    def open_gpu(self) -> GpuBudgets:
+    def open_gpu(self, model: Model) -> GpuBudgets:
+        self.model = model
         if len(self.refusals) >= LOAD_TRIES:
             raise probe.GpuAway(f"{self.refusals[-1]}; close other programs that use the card")
         self._gpu = probe.open_gpu()

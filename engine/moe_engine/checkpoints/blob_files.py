@@ -58,19 +58,21 @@ def altered(stamps: dict[str, Stamp]) -> set[str]:
     return {Path(path).name for path in stamps if not is_intact(path)}
 
 
-def read_whole(folder: Path, blob: Blob) -> bytes:
+def read_pieces(folder: Path, blob: Blob) -> Iterator[bytes]:
     """Reads a blob's file without the buffers. Raises Unusable."""
+    assert blob.checksums
     try:
         with open(open_private(folder / (blob.name + BLOB_SUFFIX), os.O_RDONLY), "rb") as file:
-            data = file.read(blob.nbytes)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for index, checksum in enumerate(blob.checksums):
+                start = index * PIECE_BYTES
+                nbytes = min(PIECE_BYTES, blob.nbytes - start)
+                piece = file.read(nbytes)
+                os.posix_fadvise(file.fileno(), start, PIECE_BYTES, os.POSIX_FADV_DONTNEED)
+                if len(piece) < nbytes or zlib.crc32(piece) != checksum:
+                    raise Unusable("has a wrong checksum")
+                yield piece
     except OSError as error:
         raise Unusable(f"cannot be read ({error.strerror})") from None
-    starts = range(0, blob.nbytes, PIECE_BYTES)
-    checksums = [zlib.crc32(data[start : start + PIECE_BYTES]) for start in starts]
-    if len(data) < blob.nbytes or checksums != blob.checksums:
-        raise Unusable("has a wrong checksum")
-    return data
 
 
 class BlobFiles:

@@ -32,6 +32,7 @@ class Lease:
     """A running sequence, and what it shares with the cache."""
 
     owner: Owner
+    has_state: bool  # in its checkpoints, which then serve only at their ends
     sequence: Sequence = field(default_factory=Sequence)
     shared: list[Blob] = field(default_factory=list)  # its first pages, all of them full
     snapshots: dict[int, Blob] = field(default_factory=dict)  # that the next step fills
@@ -43,6 +44,7 @@ class PromptCache:
     def __init__(
         self,
         sequences: Sequences,
+        state_bytes: int,
         tree: PrefixTree,
         memory_tiers: MemoryTiers,
         disk_tier: DiskTier | None,
@@ -56,7 +58,7 @@ class PromptCache:
         self._device = memory_tiers.device
         self._ram = memory_tiers.ram
         self._page_bytes = sequences.pages.page_bytes
-        self._state_bytes = sequences.state_bytes
+        self._state_bytes = state_bytes  # of a checkpoint: a sequence's, or none
         self._leases: list[Lease] = []
         self._notices = notices
         self._fitted = 0  # `changes`, when `tend` last kept the budgets
@@ -69,7 +71,7 @@ class PromptCache:
         self.heed_notices()
         wanted = np.array(tokens, np.int32)
         while True:
-            lease = Lease(owner)
+            lease = Lease(owner, bool(self._state_bytes))
             self._leases.append(lease)
             try:
                 lease.cached_tokens = self._begin(lease, wanted)
@@ -193,14 +195,16 @@ class PromptCache:
     def _begin(self, lease: Lease, tokens: Tokens) -> int:
         """Gives the lease its sequence, and returns how many of the tokens that holds."""
         scope = lease.owner.scope
-        match = self.tree.match(scope, tokens, partly=not self._state_bytes)
+        match = self.tree.match(scope, tokens, partly=not lease.has_state)
         length = match[1] if match else 0
-        paged = self.disk_tier.paged_windows if self.disk_tier and self.disk_tier.budget else None
-        if paged and (earlier := paged.match(scope, tokens, length)):
-            checkpoint, length = earlier
-            self._create(lease, length)
-            paged.restore(lease.sequence, checkpoint, length)
-        elif match:
+        layouts = self.disk_tier.other_layouts if self.disk_tier and self.disk_tier.budget else ()
+        for layout in layouts:
+            if longer := layout.match(scope, tokens, length):
+                checkpoint, length = longer
+                self._create(lease, length)
+                layout.restore(lease.sequence, checkpoint, length)
+                return length
+        if match:
             self._restore(lease, *match)
         else:
             self._create(lease, 0)
@@ -240,8 +244,8 @@ class PromptCache:
                     self.disk_tier.rewrite(checkpoint)
         if self.disk_tier:
             self.disk_tier.measure_neighbours()
-            if self.disk_tier.paged_windows:
-                self.disk_tier.paged_windows.forget(session)
+            for layout in self.disk_tier.other_layouts:
+                layout.forget(session)
         self.changes += 1
 
     def _erase(self, checkpoint: Checkpoint) -> None:
@@ -261,7 +265,7 @@ class PromptCache:
         checkpoint = None
         self._return_snapshots(lease)
         if keep and sequence.tokens and not lease.dropped:
-            if sequence.state:
+            if sequence.state and lease.has_state:
                 state = self._device.adopt(Blob(self._state_bytes, False), sequence.state)
                 sequence.state = None
             checkpoint = self._add(lease, len(sequence.tokens), state, preamble=False, last=True)
@@ -290,7 +294,8 @@ class PromptCache:
             sequence = lease.sequence = self._sequences.create()
             self.memory_tiers.move([page for page in absent if page.tier], device)
             self._sequences.grow(sequence, length % PAGE_TOKENS)
-            own = sequence.pages + ([sequence.state.address] if sequence.state else [])
+            own = list(sequence.pages)
+            own += [sequence.state.address] if sequence.state and checkpoint.state else []
             targets = dict(zip(copied, own, strict=True))
             device.arena.memory.copy(
                 (address, blob.address, blob.nbytes)

@@ -17,7 +17,7 @@ from moe_engine.cache_folder.erasure import trim_folder
 from moe_engine.checkpoints.blob_files import BlobFiles, Stamp, altered, file_bytes
 from moe_engine.checkpoints.blobs import Blob, new_name
 from moe_engine.checkpoints.folder import Folder
-from moe_engine.checkpoints.paged_windows import PagedWindows
+from moe_engine.checkpoints.other_layout import OtherLayout
 from moe_engine.checkpoints.policy import Neighbour, neighbour_to_trim, worth_on_disk
 from moe_engine.checkpoints.tree import Checkpoint, PrefixTree
 from moe_engine.host.private_files import Unusable, delete_quietly, write_atomically
@@ -44,9 +44,9 @@ class DiskTier:
         folder: Folder,
         files: BlobFiles,
         budget: int | None,
-        paged_windows: PagedWindows | None,
+        other_layouts: Collection[OtherLayout],
     ) -> None:
-        self.paged_windows = paged_windows
+        self.other_layouts = other_layouts
         self._tree = tree
         self._folder = folder
         self._files = files

@@ -38,43 +38,58 @@ class Place(NamedTuple):
     key: bytes  # that its checkpoints carry
 
 
+class Places(NamedTuple):
+    own: Place
+    twin: Place | None  # of those made with an MTP head if the model has none, or the reverse
+    paged_windows: Place | None  # of those made without the model's rings
+
+
 def find_places(
     model: Model, settings: EngineSettings, device: str, serving: bool = False
-) -> tuple[Place, Place | None]:
+) -> Places:
     """Where this model's checkpoints are kept. Models that look alike have the same key, but never
-    the same folder. A model with rings also gets the place of those that were made without."""
+    the same folder."""
     assert settings.checkpoint_dir
     root = Path(settings.checkpoint_dir)
+    file = model.headless.file
     lineage = lineage_of(
-        model.file,
-        hash_with_evidence(b"", model.file),
+        file,
+        hash_with_evidence(b"", file),
         Path(settings.cache_dir, "lineages") if settings.cache_dir else None,
         PATIENCE_WHILE_SERVING_SECONDS if serving else PATIENCE_AT_START_SECONDS,
     )
 
     def place(key: bytes) -> Place:
         folder = root / folder_name(key, lineage.name)
-        if is_unchanged(model.file) and not os.path.lexists(folder):
+        if is_unchanged(file) and not os.path.lexists(folder):
             with contextlib.suppress(OSError):  # there is none, or another gateway has it
                 _adopt(root / key[:8].hex(), folder, lineage.unchanged_since_ns)
         return Place(folder, key)
 
-    key = numbers_key(model, settings.kv_type, device)
-    if model.rings:
-        return place(hashlib.sha256(key + b" rings").digest()), place(key)
-    return place(key), None
+    def place_of(variant: Model) -> Place:
+        key = numbers_key(variant, settings.kv_type, device)
+        return place(hashlib.sha256(key + b" rings").digest() if variant.rings else key)
+
+    return Places(
+        own=place_of(model),
+        twin=place_of(model.swapped()) if model.twin else None,
+        paged_windows=place(numbers_key(model.headless, settings.kv_type, device))
+        if model.rings
+        else None,
+    )
 
 
 def numbers_key(model: Model, kv_type: str, device: str) -> bytes:
-    """A hash of the settings, and of each file's size, time, header and samples of its weights."""
+    """A hash of the settings, and of each file's size, time, header and samples of its weights.
+    A head's own file is no part of it: another head's keys and values only make worse guesses."""
     settings = f"{LAYOUT_VERSION} {kv_type} {model.experts.used} {device}"
     if model.experts.required < model.experts.used:
         settings += f" required={model.experts.required}"
     if model.draft_head:
         settings += " drafts"
-    if _was_misread(model):
+    if _was_misread(model.headless):
         settings += " reread"
-    return hash_with_evidence(settings.encode(), model.file)
+    return hash_with_evidence(settings.encode(), model.headless.file)
 
 
 def _was_misread(model: Model) -> bool:

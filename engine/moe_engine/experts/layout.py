@@ -119,13 +119,20 @@ class Pool:
     slot_bytes: int
     experts: int
     least_ram_slots: int
+    comes_last: bool  # it gets only the memory that the other pools cannot use
 
 
 class ExpertLayout:
-    """`layers` are the expert layers alone. `numbering` relates them to the model's."""
+    """`layers` are the expert layers alone. `numbering` relates them to the model's. With
+    `last_may_idle`, the last is a draft head's that may never run."""
 
     def __init__(
-        self, model_layers: Sequence[LayerExperts | None], per_layer: int, used: int, required: int
+        self,
+        model_layers: Sequence[LayerExperts | None],
+        per_layer: int,
+        used: int,
+        required: int,
+        last_may_idle: bool = False,
     ) -> None:
         self.layers = [layer for layer in model_layers if layer]
         self.numbering = ExpertNumbering([layer is not None for layer in model_layers], per_layer)
@@ -141,7 +148,8 @@ class ExpertLayout:
         self.pools = []
         for size in sorted(set(sizes)):
             experts = sizes.count(size) * per_layer
-            self.pools.append(Pool(size, experts, min(experts, least)))
+            comes_last = last_may_idle and size not in sizes[:-1]
+            self.pools.append(Pool(size, experts, min(experts, least), comes_last))
 
     @property
     def dense(self) -> bool:

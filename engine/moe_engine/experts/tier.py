@@ -72,8 +72,9 @@ class ExpertTier:
     def _capped(self, nbytes: int) -> int:
         return nbytes if self.cap is None else min(nbytes, self.cap)
 
-    def _fullness(self, index: int) -> float:
-        return self._slots[index] / self._pools[index].experts
+    def _fullness(self, index: int) -> tuple[bool, float]:
+        pool = self._pools[index]
+        return pool.comes_last, self._slots[index] / pool.experts
 
     def _best_segment(self, pool: Pool) -> int:
         """The number of slots that loses least to the allocator's rounding."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from moe_engine.errors import UserError
 from moe_engine.model_file.header import GgufFile
@@ -24,6 +26,8 @@ from moe_engine.models.header import Header
 from moe_engine.models.ngram_table import TABLE_SCALE
 from moe_engine.ops.tensors import KV_FORMATS
 from moe_engine.protocol import EngineSettings
+
+log = logging.getLogger(__name__)
 
 ARCHITECTURES: dict[str, Callable[[Header], ModelConfig]] = {
     "deepseek2": deepseek2.read_config,
@@ -73,7 +77,27 @@ def build_model(file: GgufFile, settings: EngineSettings | None = None) -> Model
     check_supported(file)
     header = Header(file)
     config = ARCHITECTURES[file.architecture](header)
-    return assemble(header, config, settings or EngineSettings(model_path=str(file.path)))
+    settings = settings or EngineSettings(model_path=str(file.path))
+    model = assemble(header, config, settings)
+    try:
+        return add_head(model, file, settings)
+    except UserError as error:
+        if settings.draft_tokens:
+            raise
+        if settings.draft_tokens is None:
+            log.warning("drafts come only from the conversation, because %s", error)
+        return model
+
+
+def add_head(model: Model, file: GgufFile, settings: EngineSettings) -> Model:
+    """Pairs a model with its twin that has the file's MTP block, if there is one that can run.
+    Returns the one that the settings ask for."""
+    header = Header(file)
+    config = model.config if file is model.file else ARCHITECTURES[file.architecture](header)
+    if not config.draft or draft_is_unpruned(file, config):
+        return model
+    paired = replace(model, twin=assemble(header, config, settings, with_head=True))
+    return paired if settings.draft_tokens == 0 else paired.swapped()
 
 
 def setting_notes(model: Model, settings: EngineSettings, on_gpu: bool) -> list[str]:

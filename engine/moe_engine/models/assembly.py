@@ -20,8 +20,11 @@ from moe_engine.protocol import EngineSettings
 MAX_EXPERTS = 1024
 
 
-def assemble(header: Header, config: ModelConfig, settings: EngineSettings) -> Model:
-    """Declares every tensor, and reads none."""
+def assemble(
+    header: Header, config: ModelConfig, settings: EngineSettings, with_head: bool = False
+) -> Model:
+    """Declares every tensor, and reads none. A head's parts of a page and of the state come last,
+    so the rest of both is as without it."""
     file = header.file
     used, required = _experts_for_a_token(config, settings)
     _check_experts(header, config, used)
@@ -40,20 +43,20 @@ def assemble(header: Header, config: ModelConfig, settings: EngineSettings) -> M
     )
     refuse_other_tensors(header, len(layers))
 
-    blocks = len(layers)
     draft_head: DraftHead | None = None
-    if settings.draft_tokens != 0 and config.draft and not draft_is_unpruned(file, config):
+    if with_head and config.draft:
+        block = len(layers)
         if isinstance(builder.residual, Streams):
-            draft_head = StreamDraftHead(config.draft, builder, blocks, builder.residual, output)
+            draft_head = StreamDraftHead(config.draft, builder, block, builder.residual, output)
         else:
-            draft_head = PlainDraftHead(config.draft, builder, blocks, read_output, output)
-        blocks += 1
-    experts = [builder.experts.get(number) for number in range(blocks)]
+            draft_head = PlainDraftHead(config.draft, builder, block, read_output, output)
+    experts = [builder.experts.get(number) for number in range(len(layers) + bool(draft_head))]
+    may_idle = bool(draft_head) and settings.draft_tokens is None
     return Model(
         file=file,
         config=config,
         weights=builder.weights,
-        experts=ExpertLayout(experts, config.router.experts, used, required),
+        experts=ExpertLayout(experts, config.router.experts, used, required, may_idle),
         embedding=embedding,
         layers=layers,
         residual=builder.residual,

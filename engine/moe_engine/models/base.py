@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moe_engine.experts.layout import ExpertLayout
@@ -53,6 +53,16 @@ class Model:
     state_bytes: int  # for each sequence: recurrent state, and the rings of sliding windows
     draft_head: DraftHead | None
     draft_tokens: int | None  # as in the settings
+    twin: Model | None = None  # the same with an MTP head if this has none, and the other way round
+
+    def swapped(self) -> Model:
+        """Its twin, whose twin it then is."""
+        assert self.twin
+        return replace(self.twin, twin=replace(self, twin=None))
+
+    @property
+    def headless(self) -> Model:
+        return self.twin if self.draft_head and self.twin else self
 
     @property
     def hidden(self) -> int:
@@ -100,6 +110,12 @@ class Model:
     @property
     def recurrent_bytes(self) -> int:
         return self.state_bytes - sum(ring.nbytes for ring in self.rings)
+
+    @property
+    def checkpoint_state_bytes(self) -> int:
+        """A state that only the head needs is left out, so that any prefix can still be resumed.
+        That costs a guess."""
+        return self.state_bytes if self.headless.state_bytes else 0
 
     @property
     def draft_state_bytes(self) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from moe_engine.errors import UserError
 from moe_engine.model_file.header import GgufFile, read_gguf
 from moe_engine.model_file.shards import SHARD_STRIDE
-from moe_engine.models import build_model
+from moe_engine.models import add_head, build_model
 from moe_engine.models.base import Model
 from moe_engine.protocol import EngineSettings
 
@@ -27,16 +27,16 @@ def build_with_draft_file(
     """Builds the model. If it has no MTP block, it takes that of the first candidate that fits,
     as one more shard. A candidate that cannot be used costs a line in the log."""
     model = build_model(file, settings)
-    if model.config.draft or settings.draft_tokens == 0:
+    if model.config.draft:
         return model
     for path in candidates:
         try:
             if joined := _joined(file, read_gguf(path, long_lists=False), len(model.layers)):
-                return build_model(joined, settings)
+                return add_head(model, joined, settings)
         except UserError as error:
-            log.warning(
-                "no drafts from %s: %s", path.name, str(error).replace(str(file.path), "it")
-            )
+            if settings.draft_tokens != 0:
+                why = str(error).replace(str(file.path), "it")
+                log.warning("no drafts from %s: %s", path.name, why)
     return model
 
 

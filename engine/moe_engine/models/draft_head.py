@@ -14,8 +14,8 @@ from moe_engine.ops.tensors import Matrix, Tensor, Tile
 
 class DraftHead(ABC):
     """Drafts tokens. At each position it takes that token and a summary of the position before.
-    Its keys and values lie in the sequence's pages and the latest summary in the recurrent state,
-    so checkpoints hold both."""
+    Its keys and values lie in the sequence's pages and the latest summary in the recurrent state.
+    Both only steer its guesses, so zeros may stand in for either."""
 
     def __init__(
         self, spec: DraftSpec, builder: Builder, layer: int, output: Matrix, summary_rows: int

@@ -52,6 +52,7 @@ def make_forecast(
     model = _model(settings)
     hardware = find_hardware(settings, stated.ram, stated.vram, stated.rates, running)
     placement = place(model, settings, hardware, gateway_headroom(model.trained_context))
+    model = placement.model
     return Forecast(
         hardware=hardware,
         placement=placement,

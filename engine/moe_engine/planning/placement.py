@@ -38,6 +38,7 @@ KVIKIO_RAM_BYTES = 6 * MIB  # its library; the bounce buffers come out of RAM_HE
 class Placement:
     """Bytes by purpose, while one conversation of `tokens` is being answered."""
 
+    model: Model  # as it would be loaded
     plan: MemoryPlan
     notes: tuple[str, ...]
     tokens: int
@@ -59,6 +60,7 @@ def place(
         settings = msgspec.structs.replace(settings, device="cpu")  # which then needs no note
     devices = _EstimatedDevices(model, settings, hardware, gateway_headroom)
     start = plan_start(model, settings, devices)
+    model = start.model
     plan = start.memory
     per_token = model.page_bytes(KV_FORMATS[settings.kv_type]) / PAGE_TOKENS
     tokens = min(CONVERSATION_TOKENS, plan.context)
@@ -100,7 +102,7 @@ def place(
             f"the driver pins only about {mebibytes(pinnable)} of RAM, and experts in the rest "
             "cross PCIe more slowly than these speeds assume",
         )
-    return Placement(plan, notes, tokens, vram, ram, disk, lent, chunks, per_token)
+    return Placement(model, plan, notes, tokens, vram, ram, disk, lent, chunks, per_token)
 
 
 @dataclass
@@ -113,7 +115,7 @@ class _EstimatedDevices:
     gateway_headroom: int
     cpu_remedy = "set engine.device to cpu"
 
-    def open_gpu(self) -> GpuBudgets:
+    def open_gpu(self, model: Model) -> GpuBudgets:
         hardware = self.hardware
         if not hardware.card:
             raise GpuUnusable(hardware.no_card or "--vram is 0; state a card's size")
@@ -126,7 +128,7 @@ class _EstimatedDevices:
             )
         return GpuBudgets(
             ram=Budget(hardware.ram_limit, runtime),
-            vram=hardware.card.budget(self.model, self.settings, hardware.ram_limit),
+            vram=hardware.card.budget(model, self.settings, hardware.ram_limit),
             notes=(*notes, *hardware.card.notes(self.settings)),
         )
 

@@ -13,8 +13,10 @@ from moe_engine.checkpoints.disk_tier import DiskTier
 from moe_engine.checkpoints.folder import Folder
 from moe_engine.checkpoints.identity import find_places
 from moe_engine.checkpoints.memory_tiers import MemoryTiers
+from moe_engine.checkpoints.other_layout import OtherLayout
 from moe_engine.checkpoints.paged_windows import PagedWindows
 from moe_engine.checkpoints.tree import PrefixTree
+from moe_engine.checkpoints.twin_layout import TwinLayout
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.memory_plan import prompts_ram
 from moe_engine.runner.sequences import Pages
@@ -31,7 +33,8 @@ def build_cache(engine: Engine, settings: EngineSettings) -> PromptCache:
     disk_tier = _open_disk_tier(engine, settings, tree, serving=False)
     budget = prompts_ram(engine.runner.model, settings, engine.context, engine.ram.limit)
     memory_tiers = MemoryTiers(tree, device, ram, budget, disk_tier)
-    return PromptCache(sequences, tree, memory_tiers, disk_tier, notices)
+    state_bytes = engine.runner.model.checkpoint_state_bytes
+    return PromptCache(sequences, state_bytes, tree, memory_tiers, disk_tier, notices)
 
 
 def resize_cache(cache: PromptCache, engine: Engine, new: EngineSettings, ram_limit: int) -> None:
@@ -52,16 +55,17 @@ def _open_disk_tier(
 ) -> DiskTier | None:
     if not settings.checkpoint_dir or settings.prompts_disk == 0:
         return None
-    sequences = engine.runner.sequences
-    page_bytes = sequences.pages.page_bytes
-    state_bytes = sequences.state_bytes
-    runner = engine.runner
-    place, earlier = find_places(runner.model, settings, engine.device, serving)
-    folder = Folder(*place, page_bytes, state_bytes)
-    paged_windows = earlier and PagedWindows(
-        *earlier, runner.model, runner.ops.kv, runner.arena.memory
-    )
-    files = BlobFiles(folder.path, engine.ram, engine.runner.arena.memory)
-    disk_tier = DiskTier(tree, folder, files, settings.prompts_disk, paged_windows)
+    model = engine.runner.model
+    kv = engine.runner.ops.kv
+    memory = engine.runner.arena.memory
+    places = find_places(model, settings, engine.device, serving)
+    folder = Folder(*places.own, model.page_bytes(kv), model.checkpoint_state_bytes)
+    others: list[OtherLayout] = []
+    if places.twin:
+        others.append(TwinLayout(places.twin, model, kv, memory))
+    if places.paged_windows:
+        others.append(PagedWindows(places.paged_windows, model, kv, memory))
+    files = BlobFiles(folder.path, engine.ram, memory)
+    disk_tier = DiskTier(tree, folder, files, settings.prompts_disk, others)
     disk_tier.open()
     return disk_tier

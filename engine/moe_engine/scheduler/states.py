@@ -97,7 +97,7 @@ class Running:
         """Whether its end should become a checkpoint. The next keystroke changes the prompt soon
         after the last snapshot, and recurrent state cannot go back there."""
         request = self.active.request
-        is_past_cursor = self.lease.sequence.state and not self.snapshot_positions
+        is_past_cursor = self.lease.has_state and not self.snapshot_positions
         return request.cached and not (request.owner.disposable and is_past_cursor)
 
     @property

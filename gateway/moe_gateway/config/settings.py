@@ -194,7 +194,7 @@ class EngineSection(Section):
     idle_timeout: Annotated[float, BeforeValidator(_duration)] = 0  # seconds; 0 is never
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
     read_threads: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, Auto] = None
-    draft_tokens: Annotated[Annotated[Whole, Field(ge=0, le=MAX_DRAFTS)] | None, Auto] = 0
+    draft_tokens: Annotated[Annotated[Whole, Field(ge=0, le=MAX_DRAFTS)] | None, Auto] = None
     storage: Annotated[Storage, Word] = "auto"
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None

@@ -9,7 +9,6 @@ from moe_engine.cache_folder.erasure import Erasure
 from moe_engine.cache_folder.ownership import erase_lineages, lineage_names
 from moe_engine.errors import UserError
 from moe_engine.host.private_files import Unusable
-from moe_engine.model_file.shards import draft_files
 from moe_gateway.config import folders
 from moe_gateway.json_input import Json
 from moe_gateway.library.entry import shown_name
@@ -24,8 +23,6 @@ def erase_model(path: Path, names: Collection[str]) -> Json:
     files = own_files(path)
     link_to = os.path.realpath(path) if path.is_symlink() and path.exists() else ""
     lineages = lineage_names(folders.cache_dir(), files)
-    for draft in draft_files(path):  # an engine that took its MTP block counted it as a shard
-        lineages |= lineage_names(folders.cache_dir(), [*files, draft])
     model = Erasure()
     for file in files:
         model.delete(file)

@@ -2,10 +2,15 @@
 
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+from gguf import GGMLQuantizationType as Q
 
+from moe_engine import _native
 from moe_engine.experts.learning import learned_path
+from moe_engine.experts.tier import ExpertTier
+from moe_engine.memory.host import HostMemory
 from moe_engine.model_file.header import read_gguf
 from moe_engine.model_file.shards import draft_files
 from moe_engine.models.draft_file import build_with_draft_file
@@ -55,8 +60,8 @@ def built(model, draft_tokens=None):
 def test_it_drafts_as_the_embedded_block_does(whole, model, tmp_path):
     copied(whole, tmp_path / "MTP" / "mtp-Model-shared-Q8_0.gguf", draft_alone(WHOLE))
     found = []
-    for path, file in ((whole, None), (model, built(model).file)):
-        with running(path, file=file, draft_tokens=3) as engine:
+    for path in (whole, model):
+        with running(path, draft_tokens=3) as engine:
             runner = engine.runner
             runner.prefill(Feed(sequence := runner.sequences.create(), words(30, 0)))
             found.append((runner.draft(sequence, 5, 3), runner.logits(0).tolist()))
@@ -79,23 +84,37 @@ def test_a_confined_worker_finds_it_and_rm_its_checkpoints(whole, model, tmp_pat
 
 
 @pytest.mark.slow
-def test_checkpoints_serve_only_the_head_that_they_were_made_with(whole, model, tmp_path):
-    def cached():
-        options = {"file": built(model).file, "draft_tokens": 1, "cache_dir": str(tmp_path)}
+def test_checkpoints_outlast_its_coming_and_a_change_of_it(whole, model, tmp_path):
+    def cached(length, draft_tokens=1):
+        options = {"draft_tokens": draft_tokens, "cache_dir": str(tmp_path)}
         with rig(model, tmp_path / "checkpoints", **options) as r:
-            return r.ask(words(300, 0), 1, snapshots=[299]).cached
+            return r.ask(words(length, 0), 1, snapshots=[length - 1]).cached
 
-    assert (cached(), cached()) == (0, 299)
+    assert cached(100) == 0
     head = copied(whole, model.with_name("mtp-Model.gguf"), draft_alone(WHOLE))
-    assert (cached(), cached()) == (0, 299)
-    before = head.stat()
-    with head.open("r+b") as file:  # one weight, under the same size and time
-        file.seek(read_gguf(head).tensors["blk.3.nextn.eh_proj.weight"].offset + 5000)
-        file.write(b"\1\2")
-    os.utime(head, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert cached() == 0
-    head.unlink()
-    assert cached() == 299
+    assert cached(200) == 100
+    os.utime(head, (0, 0))
+    assert (cached(200), cached(210, draft_tokens=0)) == (199, 200)
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 1])
+def test_its_larger_experts_get_only_spare_slots_unless_they_are_asked_for(
+    whole, tmp_path, draft_tokens
+):
+    def widened(tensor):
+        return replace(tensor, type=Q.F16) if "_exps" in tensor.name else tensor
+
+    model = copied(whole, tmp_path / "Model.gguf", qwen4.blueprint(STREAMS, mtp=False))
+    head = draft_alone(WHOLE)
+    write_standin(tmp_path / "mtp-Model.gguf", replace(head, tensors=[*map(widened, head.tensors)]))
+    *pools, own = layout_pools = built(model, draft_tokens).experts.pools
+    store = mock.Mock(**{"shrink.return_value": []})
+    tier = ExpertTier(store, _native.Tier.VRAM, layout_pools, HostMemory(), None)
+    tier.grow(sum(pool.slot_bytes * pool.experts for pool in pools))
+    grown = {call.args[1] for call in store.grow.mock_calls}
+    assert (len(pools) in grown) == bool(draft_tokens)
+    tier.grow(1 << 40)
+    assert tier.nbytes >= sum(pool.slot_bytes * pool.experts for pool in (*pools, own))
 
 
 def test_the_nearest_name_that_fits_is_taken(whole, model):

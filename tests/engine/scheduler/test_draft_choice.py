@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from moe_engine.scheduler.drafts.lookup import LONGEST_MATCH, look_up
-from moe_engine.scheduler.drafts.payoff import DraftPayoff, head_offer, lookup_offer
+from moe_engine.scheduler.drafts.payoff import PAUSE_STEPS, DraftPayoff, head_offer, lookup_offer
 
 STEPS = 4000
 
@@ -64,6 +64,34 @@ def test_drafts_that_are_never_right_are_hardly_tried(cost, stall):
     payoff = DraftPayoff()
     speed, _ = simulate(payoff, {"head": 0, "lookup": 0}, {"head": cost, "lookup": cost}, stall)
     assert speed > 0.98
+
+
+def plain_steps(payoff, count):
+    for _ in range(count):
+        payoff.record_step(None, 1)
+
+
+def test_a_graphs_capture_and_a_few_first_misses_do_not_silence_a_head():
+    payoff = DraftPayoff()
+    plain_steps(payoff, 8)
+    for seconds in (20, 1.4, 1.4):
+        chosen = payoff.choose([head_offer(1)])
+        assert chosen
+        payoff.record_guesses(chosen, [0], [1])
+        payoff.record_step(chosen, seconds)
+
+
+def test_each_drafts_memory_goes_back_on_its_own():
+    payoff = DraftPayoff()
+    plain_steps(payoff, 8)
+    payoff.record_step(head_offer(5), 2)
+    plain_steps(payoff, PAUSE_STEPS - 1)
+    payoff.record_step(head_offer(2), 2)
+    in_use = [payoff.most_in_use]
+    for steps in (1, PAUSE_STEPS):
+        plain_steps(payoff, steps)
+        in_use.append(payoff.most_in_use)
+    assert in_use == [5, 2, 0]
 
 
 @pytest.mark.parametrize(

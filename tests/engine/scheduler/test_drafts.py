@@ -102,8 +102,6 @@ def test_a_checkpoint_holds_what_the_head_needs(model, tmp_path):
         first = r.ask(words(300, 1), 8, sampling=GREEDY)
     with rig(model, tmp_path, draft_tokens=2) as r:
         cached, resumed = drafts_of(r)
-    with rig(model, tmp_path) as r:
-        assert r.ask(first.history).cached == 0  # its pages have another size
     with rig(model, draft_tokens=2) as r:
         assert drafts_of(r) == (0, resumed)
     assert cached == 307 and len(resumed) > 4
@@ -170,6 +168,18 @@ def test_memory_is_held_only_while_drafting(model):
         payoff.count = 2
         r.finish()
         assert "drafts" not in arena.use
+
+
+def test_auto_takes_only_a_part_of_what_the_experts_have(model):
+    with rig(model, draft_tokens=None) as r:
+        follow(r, [0], 0)
+        arena, copy = r.runner.arena, r.runner.arena.memory.rounded(r.runner.model.state_bytes)
+        reply = r.submit(PROMPT, 12)
+        r.run_until(lambda: reply.tokens)
+        r.scheduler._drafter.release_memory()
+        arena.reserve("kv", arena.available_bytes - 20 * copy)
+        r.scheduler.work()
+        assert arena.use["drafts"] == 2 * copy
 
 
 def test_drafts_that_find_no_memory_show_as_paused(model):

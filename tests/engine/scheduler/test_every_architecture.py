@@ -66,6 +66,29 @@ def test_drafts_company_preemption_and_a_restart_change_no_reply(path, tmp_path)
     assert (resumed.cached, resumed.logprobs) == (len(follow_up) - 2, expected)
 
 
+@pytest.mark.parametrize(("saving", "resuming"), [(0, None), (None, 0)])
+def test_checkpoints_serve_with_the_head_and_without(path, tmp_path, saving, resuming):
+    if path.stem in ("qwen3next", "gemma4", "deepseek41"):
+        pytest.skip("it has no head")
+    settings = {"kv_type": KV_TYPES.get(path.stem, "q8_0"), "context": 1024}
+    with rig(path, tmp_path, draft_tokens=saving, **settings) as r:
+        follow_up = [*r.ask(words(70, 0), 2).history, 7]
+        expected = r.ask(follow_up).logprobs
+        r.drop(None)
+        r.ask(words(70, 0), 2)
+    with rig(path, tmp_path, draft_tokens=resuming, **settings) as r:
+        model = r.runner.model
+        assert bool(model.draft_head) == (resuming is None)
+        if model.draft_head:
+            always_draft(r, "head")
+        resumed = r.ask(follow_up)
+        assert (resumed.cached, resumed.logprobs) == (71, expected)
+        assert not model.draft_head or r.stats().drafts.drafted
+        if not model.headless.state_bytes:  # a head must not cost it the other prefixes
+            assert r.ask([*follow_up[:30], 7], 1).cached == 30
+        r.audit(tmp_path)
+
+
 def test_a_scored_prompt_gets_the_probabilities_that_its_tokens_were_drawn_with(path):
     with rig(path, draft_tokens=None) as r:
         drawn = r.ask(PROMPTS[0], 12)

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from moe_engine.errors import UserError
-from moe_engine.protocol import ExpertStats, Stats
+from moe_engine.protocol import DraftStats, ExpertStats, Stats
 from moe_gateway.ctl import app
 from moe_gateway.ctl.bench.client import Client
 from moe_gateway.ctl.bench.prompts import CountingPrompts
@@ -37,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
                 disk_bytes=n << 30,
                 disk_seconds=n / 2,
             )
-            self.answer(200, {"engine": msgspec.to_builtins(Stats(experts=experts))})
+            drafts = DraftStats(tokens=7, paying=True, drafted=n, accepted=server.accepted(n))
+            self.answer(200, {"engine": msgspec.to_builtins(Stats(experts=experts, drafts=drafts))})
         else:
             self.answer(404, "Not found")
 
@@ -75,7 +76,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(requests=[], generated=0, is_gateway=True, fault=None)
-        server.cached = lambda _: 0
+        server.cached = server.accepted = lambda _: 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -119,6 +120,13 @@ def test_the_gateways_tiers_and_rates_are_shown(server):
     assert "Experts VRAM 60.0% RAM 30.0% disk 10.0%" in lines
     assert "Disk 2.15 GB/s ceiling -" in lines
     assert "Bus - GB/s ceiling -" in lines
+
+
+@pytest.mark.parametrize("flags", [(), ("--conversation",)])
+def test_accepted_drafts_are_owned_up_to(server, flags):
+    assert "Drafts" not in bench(server.url, "--repeats=1", *flags)
+    server.accepted = lambda generated: generated / 4
+    assert "25.0% of the tokens were accepted guesses" in bench(server.url, "--repeats=1", *flags)
 
 
 @pytest.mark.parametrize("flags", [(), ("--token-ids",)])

@@ -120,7 +120,7 @@ def test_every_byte_has_a_place(plan):
     for tier in ("vram", "ram"):
         assert sum(forecast["bytes"][tier].values()) == forecast["limits"][tier]
     experts = forecast["experts"]
-    assert experts.pop("total") == 10_240 == pytest.approx(sum(experts.values()), abs=2)
+    assert experts.pop("total") == 41 * 256 == pytest.approx(sum(experts.values()), abs=2)
     assert sum(forecast["hit_shares"].values()) == pytest.approx(1)
     capped = plan(*H200, cache__experts_vram="1G", cache__experts_ram="2G")["bytes"]
     assert (capped["vram"]["experts"], capped["ram"]["experts"]) == (1024 * MIB, 2048 * MIB)
@@ -150,7 +150,32 @@ def test_each_profile_fits_its_card(plan, name):
     forecast = plan(
         "--config", CONFIGS / f"{name}.toml", "--ram=16G", f"--vram={card[:-1]}", *RATES
     )
+    if name == "4gb":
+        assert "MTP head would take" in forecast["notes"].pop()
     assert (forecast["device"], forecast["notes"]) == ("cpu" if name == "cpu" else "cuda", [])
+
+
+@pytest.mark.parametrize(
+    ("vram", "ram", "context", "objection"),
+    [
+        ("5800M", "10G", 65_536, None),
+        ("5800M", "26G", 131_072, None),
+        ("3700M", "26G", 32_768, "of VRAM that the experts need"),
+        ("5800M", "3G", 32_768, "of memory that the experts need"),
+        ("3700M", "26G", 131_072, "would shorten the context"),
+        ("2000M", "10G", 65_536, "does not fit"),
+    ],
+)
+def test_the_head_is_loaded_only_where_it_is_in_nobodys_way(plan, vram, ram, context, objection):
+    limits = {"limits__vram": vram, "limits__ram": ram, "model__context": context}
+    auto, plain = (plan(*H200, **limits, engine__draft_tokens=n) for n in ("auto", 0))
+    assert (auto["device"], auto["context"]) == ("cuda", plain["context"])
+    if objection:
+        assert objection in auto["notes"].pop()
+        assert auto["bytes"] == plain["bytes"]
+    else:
+        assert auto["bytes"]["vram"]["trunk"] > plain["bytes"]["vram"]["trunk"]
+    assert auto["notes"] == plain["notes"]
 
 
 def test_it_names_a_setting_that_the_cpu_ignores(plan):

@@ -1,13 +1,15 @@
 """Loads an engine in this process and feeds it tokens."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 from moe_engine.backends.loader import load_engine
 from moe_engine.model_file.header import read_gguf
-from moe_engine.models import build_model
+from moe_engine.model_file.shards import draft_files
+from moe_engine.models.draft_file import build_with_draft_file
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw
@@ -20,7 +22,7 @@ def running(path, backend="cpu", file=None, **settings):
     device = "cuda" if backend in ("cuda", "emulated") else "cpu"
     defaults = {"model_path": str(path), "device": device, "cache_dir": kernel_cache()}
     settings = EngineSettings(**defaults | settings)
-    model = build_model(file or read_gguf(path), settings)
+    model = build_with_draft_file(file or read_gguf(path), settings, draft_files(Path(path)))
     with contextlib.ExitStack() as stack:
         if backend == "emulated":
             from tests.support.engine.emulator import emulated_gpu

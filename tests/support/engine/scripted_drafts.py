@@ -15,8 +15,8 @@ class Always(DraftPayoff):
         self.count = MAX_DRAFTS
 
     @property
-    def paused(self):
-        return not self.count
+    def most_in_use(self):
+        return self.count
 
     def choose(self, offers):
         kinds = dict(offers)[self.source][: self.count]

@@ -1,1 +1,1 @@
-"""Speculative decoding: tokens guessed by the model's MTP head, and checked in one step."""
+"""Speculative decoding: tokens that are looked up or guessed, and checked in one step."""

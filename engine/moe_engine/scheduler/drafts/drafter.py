@@ -17,7 +17,8 @@ from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.scheduler.drafts.payoff import DraftPayoff, Offer, head_offer, lookup_offer
 from moe_engine.scheduler.request import ActiveRequest
 
-AUTO_MEMORY_PART = 8  # with `auto`, copies of the state take at most an eighth of the spare memory
+# With `auto`, copies of the state take at most an eighth of the experts' memory.
+AUTO_MEMORY_PART = 8
 
 
 class DraftPlan(NamedTuple):
@@ -50,8 +51,8 @@ class Drafter:
             return stated
         if not self._copy_bytes:
             return MAX_DRAFTS
-        spare = self._runner.capacity_bytes // AUTO_MEMORY_PART
-        return max(min(spare // self._copy_bytes, MAX_DRAFTS), 0)
+        spare = self._runner.arena.available_bytes + len(self._copies) * self._copy_bytes
+        return max(min(spare // AUTO_MEMORY_PART // self._copy_bytes, MAX_DRAFTS), 0)
 
     def plan(self, sequence: Sequence, active: ActiveRequest, room: Room) -> DraftPlan | None:
         """Chooses the next step's drafts, and takes their memory. None if it may have none."""
@@ -64,8 +65,8 @@ class Drafter:
         chosen = self.payoff.choose(offers)
         if chosen:
             self._fits = self._take_memory(sequence, len(chosen.kinds), room)
-        if self.payoff.paused and not chosen:
-            self.release_memory()
+        elif self._copies:
+            self.release_memory(keep=min(self.payoff.most_in_use, count))
         return DraftPlan(chosen if self._fits else None, lookup, match.following)
 
     def decode_with_drafts(self, sequence: Sequence, token: int, plan: DraftPlan) -> list[int]:
@@ -112,9 +113,9 @@ class Drafter:
         if device is self._runner.arena:
             self.release_memory()
 
-    def release_memory(self) -> None:
+    def release_memory(self, keep: int = 0) -> None:
         """Frees the copies of the state, which the next step with drafts takes again."""
-        while self._copies:
+        while len(self._copies) > keep:
             self._runner.arena.free(self._copies.pop())
 
     def stats(self) -> DraftStats | None:
@@ -122,7 +123,7 @@ class Drafter:
             return None
         return DraftStats(
             tokens=self.most,
-            paying=self._fits and not self.payoff.paused,
+            paying=self._fits and self.most > 0 and self.payoff.most_in_use > 0,
             drafted=self._drafted,
             accepted=self._accepted,
         )

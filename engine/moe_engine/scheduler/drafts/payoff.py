@@ -17,19 +17,21 @@ Source = Literal["head", "lookup"]
 # What is assumed without evidence: a guess's chance, if those before it are right, and a draft's
 # cost as a share of a plain step. Lookups go by the match's length: 1, 2-3, 4-7, 8-15, 16.
 ASSUMED_CHANCES: dict[Source, tuple[float, ...]] = {
-    "head": (0.7,) * MAX_DRAFTS,
+    "head": (0.75,) * MAX_DRAFTS,
     "lookup": (0.1, 0.25, 0.5, 0.7, 0.85),
 }
 ASSUMED_COSTS: dict[Source, float] = {"head": 0.4, "lookup": 0.3}
-ASSUMPTION_WEIGHT = 2  # in observations
+# In observations. A head is scored only while it drafts, so a few misses must not silence it.
+CHANCE_WEIGHTS: dict[Source, float] = {"head": 5, "lookup": 2}
+COST_WEIGHT = 2
 OBSERVATIONS_KEPT = 48
 # Evidence halves in this many steps, so a source that lost is tried again now and then.
 HALF_LIFE_STEPS = 512
 LEAST_GAIN = 1.05
-MOST_COST = 2.0  # for a draft; more is a stall, or a graph's capture
+MOST_COST = 2.0  # for a draft; more is a stall
 PLAIN_STEP_EVERY = 32  # steps, since drafts are costed against those
 PLAIN_STEPS_KEPT = 8
-PAUSE_STEPS = 64  # without a draft, after which their memory goes back to the experts
+PAUSE_STEPS = 64  # without use, after which a draft's memory goes back to the experts
 
 
 class Offer(NamedTuple):
@@ -54,14 +56,15 @@ class _Estimate:
     """A mean of recent observations, which returns to `assumed` while there are none."""
 
     assumed: float
+    assumed_weight: float
     total: float = 0.0
     weight: float = 0.0
     observed_at: int = 0
 
     def value(self, step: int) -> float:
         kept = self._kept(step)
-        total = kept * self.total + ASSUMPTION_WEIGHT * self.assumed
-        return total / (kept * self.weight + ASSUMPTION_WEIGHT)
+        total = kept * self.total + self.assumed_weight * self.assumed
+        return total / (kept * self.weight + self.assumed_weight)
 
     def observe(self, value: float, step: int) -> None:
         kept = self._kept(step) * (1 - 1 / OBSERVATIONS_KEPT)
@@ -76,18 +79,22 @@ class _Estimate:
 class DraftPayoff:
     def __init__(self) -> None:
         self._chances = {
-            source: [_Estimate(chance) for chance in chances]
+            source: [_Estimate(chance, CHANCE_WEIGHTS[source]) for chance in chances]
             for source, chances in ASSUMED_CHANCES.items()
         }
-        self._costs = {source: _Estimate(cost) for source, cost in ASSUMED_COSTS.items()}
+        self._costs = {
+            source: _Estimate(cost, COST_WEIGHT) for source, cost in ASSUMED_COSTS.items()
+        }
         self._plain_seconds: deque[float] = deque(maxlen=PLAIN_STEPS_KEPT)
         self._step = 0
         self._plain_at = 0
-        self._drafted_at = 0
+        self._drafted_at = [0] * MAX_DRAFTS  # when a step last had a first draft, a second, ...
+        self._shapes_run: set[tuple[Source, int]] = set()
 
     @property
-    def paused(self) -> bool:
-        return self._step - self._drafted_at > PAUSE_STEPS
+    def most_in_use(self) -> int:
+        """The most drafts that a recent step has taken."""
+        return sum(self._step - step <= PAUSE_STEPS for step in self._drafted_at)
 
     def choose(self, offers: Sequence[Offer]) -> Offer | None:
         """The start of an offer that gives the most tokens a second, or None for a plain step."""
@@ -99,9 +106,12 @@ class DraftPayoff:
             cost = max(self._costs[source].value(self._step), 0)
             all_right = 1.0
             tokens = 1.0
+            gain = 1.0
             for count, kind in enumerate(kinds, 1):
                 all_right *= self._chances[source][kind].value(self._step)
                 tokens += all_right
+                if all_right <= cost * gain:  # this draft lowers the gain, and so would later ones
+                    break
                 gain = tokens / (1 + count * cost)
                 if gain > best_gain:
                     best = Offer(source, kinds[:count])
@@ -120,8 +130,11 @@ class DraftPayoff:
         if chosen is None:
             self._plain_seconds.append(seconds)
             self._plain_at = self._step
-        else:
+            return
+        count = len(chosen.kinds)
+        self._drafted_at[:count] = [self._step] * count
+        if (chosen.source, count) in self._shapes_run:  # the first captures a graph
             plain = fmean(sorted(self._plain_seconds)[:-1])  # the slowest may have been a stall
-            cost = (seconds / plain - 1) / len(chosen.kinds)
+            cost = (seconds / plain - 1) / count
             self._costs[chosen.source].observe(min(cost, MOST_COST), self._step)
-            self._drafted_at = self._step
+        self._shapes_run.add((chosen.source, count))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moe_gateway.ctl.bench.client import Client
 from moe_gateway.ctl.bench.prompts import Prompts
-from moe_gateway.ctl.bench.traffic import disk_use
+from moe_gateway.ctl.bench.traffic import disk_use, draft_use
 from moe_gateway.ctl.bench.workload import GREEDY, Run, digest, refuse_cached
 
 FIRST_PROMPT = 12_000
@@ -49,10 +49,12 @@ def converse(client: Client, prompts: Prompts, lengths: Lengths) -> Run:
         prompt = prompts.continued(prompt, replies[-1], tokens)
         replies.append(client.complete(prompt, lengths.reply, GREEDY))
     turns = [TurnTimes(reply.first_token_seconds, reply.decode_seconds) for reply in replies]
+    after = client.status()
     return {
         **totals(turns),
         "tokens": replies[-1].prompt_tokens + replies[-1].completion_tokens,
-        **disk_use(before, client.status()),
+        **disk_use(before, after),
+        **draft_use(before, after, sum(reply.completion_tokens for reply in replies)),
         "output_sha256": digest(*replies),
     }
 

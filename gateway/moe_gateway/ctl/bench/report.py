@@ -27,6 +27,7 @@ def report(median: Mapping[str, float], ceilings: Mapping[str, float | None]) ->
 
     rows = {"Prompt": f"{speed('prompt')} in {shown('prompt_seconds', '.2f')} s"}
     rows["Decode"] = speed("decode")
+    rows |= _drafts(median)
     if "follow_up_seconds" in median:
         rows["Follow-up"] = f"{speed('follow_up')} in {shown('follow_up_seconds', '.2f')} s"
     if "ram_hit_share" in median:
@@ -42,9 +43,17 @@ def report(median: Mapping[str, float], ceilings: Mapping[str, float | None]) ->
 def conversation_report(median: Mapping[str, float]) -> str:
     rows = {label: f"{median[f'{part}_seconds']:8.2f} s" for label, part in _PARTS.items()}
     rows["Whole"] += f"  {median['tokens']:,.0f} tokens"
+    rows |= _drafts(median)
     if "disk_bytes" in median:
         rows["Disk"] = f"{median['disk_seconds']:8.2f} s  {_gigabytes(median['disk_bytes'])} GB"
     return "\n".join(f"{label:<14}{text}" for label, text in rows.items())
+
+
+def _drafts(median: Mapping[str, float]) -> dict[str, str]:
+    if not (share := median.get("drafted_share")):
+        return {}
+    remedy = "engine.draft_tokens = 0 times plain decoding"
+    return {"Drafts": f"{share:8.1%} of the tokens were accepted guesses; {remedy}"}
 
 
 def _gigabytes(rate: float | None) -> str:

@@ -46,6 +46,12 @@ def disk_use(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, f
     return {name: new[name] - old[name] for name in ("disk_bytes", "disk_seconds")}
 
 
+def draft_use(before: Mapping[str, Any], after: Mapping[str, Any], tokens: int) -> dict[str, float]:
+    """The share of the tokens between two /status replies that were accepted drafts."""
+    old, new = (status.get("engine", {}).get("drafts") for status in (before, after))
+    return {"drafted_share": (new["accepted"] - old["accepted"]) / tokens} if old and new else {}
+
+
 def measure_ceilings(
     model_path: str, threads: int | None = None, timeout_seconds: float = 60
 ) -> dict[str, float | None]:

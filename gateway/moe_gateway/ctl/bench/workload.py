@@ -12,7 +12,7 @@ from typing import Any
 from moe_engine.errors import UserError
 from moe_gateway.ctl.bench.client import Client, Completion
 from moe_gateway.ctl.bench.prompts import Prompts
-from moe_gateway.ctl.bench.traffic import traffic
+from moe_gateway.ctl.bench.traffic import draft_use, traffic
 
 Run = dict[str, Any]
 GREEDY = {"temperature": 0}
@@ -49,13 +49,15 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     prompt = prompts.continued(prompt, first)
     before = client.status()
     timed = client.complete(prompt, workload.decode + 1, workload.sampling)
+    after = client.status()
     figures: Run = {
         "prompt_tokens": first.prompt_tokens,
         "prompt_seconds": first.first_token_seconds,
         "prompt_tok_s": first.prompt_tokens / first.first_token_seconds,
         "decode_tokens": timed.completion_tokens - 1,
         "decode_tok_s": _decode_speed(timed),
-        **traffic(before, client.status(), timed.completion_tokens),
+        **traffic(before, after, timed.completion_tokens),
+        **draft_use(before, after, timed.completion_tokens),
         "output_sha256": digest(first, timed),
     }
     if workload.follow_up:

@@ -18,7 +18,7 @@ from moe_gateway.status.wording import size
 
 MOST_WARMING_SECONDS = 30
 # One prefill uses each expert once, so a cache of them would only slow it.
-ON_CPU = {"engine.device": "cpu", "cache.experts_ram": "1MiB"}
+ON_CPU = {"engine.device": "cpu", "cache.experts_ram": "1MiB", **speed.WITHOUT_DRAFTS}
 
 
 def run_checks(path: Path, settings: Settings) -> Iterator[Result]:
@@ -35,7 +35,7 @@ def run_checks(path: Path, settings: Settings) -> Iterator[Result]:
 
 def _check_served(path: Path, settings: Settings, passage: scoring.Passage) -> Iterator[Result]:
     plan = speed.plan_speeds(path, settings)
-    with own_gateway(settings, {"model.path": str(path)}) as gateway:
+    with own_gateway(settings, speed.WITHOUT_DRAFTS | {"model.path": str(path)}) as gateway:
         status = _status_once_warm(gateway)
         yield Result("engine", "ok", _describe_engine(status))
         try:

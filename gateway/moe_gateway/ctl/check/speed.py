@@ -17,6 +17,8 @@ from moe_gateway.serving.own_memory import headroom_bytes
 PROMPT_SECONDS = 15
 DECODE_SECONDS = 8
 SLOW_SHARE = 0.5  # of the plan's speed
+# Drafts change no token, and their gain depends on the text, so it could hide a slow machine.
+WITHOUT_DRAFTS: dict[str, object] = {"engine.draft_tokens": 0}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class SpeedPlan:
 
 def plan_speeds(path: Path, settings: Settings) -> SpeedPlan:
     """Sizes the benchmark for this machine, and forecasts its speeds. No engine may be running."""
-    engine = settings.for_engine(str(path), 0)
+    engine = msgspec.structs.replace(settings.for_engine(str(path), 0), draft_tokens=0)
     headroom = functools.partial(headroom_bytes, settings)
     usual = describe("", make_forecast(engine, headroom, StatedHardware(), {}))
     most = min(usual["tokens"], usual["context"] // 2)
