@@ -79,7 +79,7 @@ class Connection:
 
 def serve(connection: Connection) -> None:
     """Loads the model that the gateway names, then runs the scheduler until the gateway hangs up
-    or the model's file fails."""
+    or only a new worker can serve."""
     connection.send(greeting())
     load = connection.receive(math.inf)
     assert isinstance(load, Load)
@@ -133,15 +133,15 @@ def serve(connection: Connection) -> None:
     signal.signal(signal.SIGTERM, lambda *_: connection.hang_up())
     memory_watch = MemoryWatch(engine, cache, connection.send)
     try:
-        while not scheduler.read_failure:
+        while not scheduler.failure:
             if memory_watch.work(busy=not scheduler.seconds_until_work()):
                 scheduler.warm_again()
             poll(min(scheduler.seconds_until_work(), RAM_SECONDS))
             if card_watch:
                 card_watch.check()
             scheduler.work()
-        # Only a new worker can open the file again, as a disk that was remounted requires.
-        connection.send(Fatal(message=scheduler.read_failure))
+        # Only a new worker can open the file again after a remount, or plan for a fuller card.
+        connection.send(Fatal(message=scheduler.failure))
     except ConnectionError:
         pass
     scheduler.close()

@@ -97,7 +97,7 @@ def test_a_failed_disk_read_fails_the_request_and_spoils_no_checkpoint(tiny_mode
         r.run_until(lambda: failed.end)
         assert failed.end.reason == "error"
         assert "could not be read" in failed.end.detail
-        assert r.scheduler.read_failure == failed.end.detail
+        assert r.scheduler.failure == failed.end.detail
     shutil.copy2(tiny_model("no_mtp"), model)
     with Worker(model, folder, cache_dir=cache_dir) as worker:
         again, cold = (worker.ask(first.history + prompt, scope=scope) for scope in ("", "cold"))

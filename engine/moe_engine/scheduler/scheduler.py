@@ -56,7 +56,7 @@ class Scheduler:
         watch: ModelWatch | None = None,
     ) -> None:
         runner = engine.runner
-        self.read_failure = ""  # why only a new worker can serve
+        self.failure = ""  # why only a new worker can serve
         self._engine = engine
         self._runner = runner
         self._cache = cache
@@ -94,7 +94,7 @@ class Scheduler:
         try:
             self._watch.check()
         except ModelChanged as error:  # waiting requests have not begun, so the next worker can
-            self.read_failure = str(error)
+            self.failure = str(error)
             return
         self._warming |= self._vram_watch.between_steps(busy=bool(admission.running))
         admission.admit()
@@ -105,7 +105,7 @@ class Scheduler:
         elif self._warming and not admission.running:
             self._warm()
         if admission.refusals.have_lasted:  # a new worker plans for what is left, or for the CPU
-            self.read_failure = "other programs have left the engine too little of the GPU's memory"
+            self.failure = "other programs have left the engine too little of the GPU's memory"
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Generate):
@@ -176,11 +176,11 @@ class Scheduler:
                 self._runner.arena.withhold(REFUSAL_BYTES)
             self._admission.preempt_after(error)
         except _native.ReadError as error:
-            self.read_failure = explain_read_error(self._runner.model.file.path, error)
-            _fail(step.batch, self.read_failure)
+            self.failure = explain_read_error(self._runner.model.file.path, error)
+            _fail(step.batch, self.failure)
         except ModelChanged as error:
-            self.read_failure = str(error)
-            _fail(step.batch, self.read_failure)
+            self.failure = str(error)
+            _fail(step.batch, self.failure)
         except UserError as error:
             _fail(step.batch, str(error))
 

@@ -202,7 +202,7 @@ def test_a_request_waits_for_a_full_card_and_at_last_fails_with_the_reason(
         assert not reply.end
         card.others = 0
         engine.finish()
-        assert bits(reply) == quiet["short"] and not engine.scheduler.read_failure
+        assert bits(reply) == quiet["short"] and not engine.scheduler.failure
 
         engine.drop(None)
         card.others = card.free
@@ -211,7 +211,7 @@ def test_a_request_waits_for_a_full_card_and_at_last_fails_with_the_reason(
         engine.finish()
         assert "close other programs that use the card" in reply.end.detail
         assert not reply.end.refused  # so that clients try again
-        assert "other programs" in engine.scheduler.read_failure
+        assert "other programs" in engine.scheduler.failure
 
 
 def test_ram_that_cannot_be_pinned_still_holds_experts_and_checkpoints(hybrid, quiet):
