@@ -70,6 +70,20 @@ def test_a_conversation_goes_on(stored):
         assert "dropped" not in daemon.log
 
 
+@pytest.mark.parametrize("drafts", [0, None])
+@pytest.mark.parametrize("kv_type", ["q8_0", "tq3"], ids=["saved with drafts", "saved without"])
+def test_the_first_releases_checkpoints_serve_with_the_head_and_without(tmp_path, kv_type, drafts):
+    unpack("with-a-head", tmp_path)
+    settings = {"kv_type": kv_type, "draft_tokens": drafts}
+    with rig(tmp_path / "model.gguf", tmp_path / "engine", crash=True, **settings) as r:
+        assert bool(r.runner.model.draft_head) == (drafts is None)
+        resumed, logits = r.first_logits([*PROMPT, 5])
+        _, expected = r.first_logits([*PROMPT, 5], scope="another key")
+        r.drop("old")
+        assert (resumed.cached, r.ask([*PROMPT, 6]).cached) == (len(PROMPT), 0)
+    assert relative_error(logits, expected) < 0.03
+
+
 WINDOW_PROMPT = list(range(100, 370))  # what the session "old" of a tiny gpt-oss left
 
 

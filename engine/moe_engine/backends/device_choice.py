@@ -13,7 +13,7 @@ from moe_engine.memory.base import MIB
 from moe_engine.models import setting_notes
 from moe_engine.models.base import Model
 from moe_engine.protocol import EngineSettings
-from moe_engine.runner.head_cost import objection_to_head
+from moe_engine.runner.draft_memory import objection_to_head
 from moe_engine.runner.memory_plan import Budget, DoesNotFit, MemoryPlan, make_plan, vram_headroom
 
 # For what comes and goes outside the arena: read buffers, the kernels' own buffers, logits.

@@ -1,35 +1,27 @@
 """The gateway's way into planning. Nothing here loads a weight."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_engine.backends.card_memory import CardMemory
-from moe_engine.backends.cuda.card_traits import has_tensor_cores
 from moe_engine.errors import UserError
 from moe_engine.host import machine
 from moe_engine.model_file.header import read_gguf
 from moe_engine.model_file.shards import draft_files
 from moe_engine.models.base import Model
 from moe_engine.models.draft_file import build_with_draft_file
-from moe_engine.planning.hardware import Hardware, find_hardware
+from moe_engine.planning.hardware import Hardware, StatedHardware, find_hardware
 from moe_engine.planning.placement import Placement, place
 from moe_engine.planning.speed import Speed, estimate
 from moe_engine.protocol import EngineSettings
 
+__all__ = ["Forecast", "StatedHardware", "check_fits", "make_forecast"]
+
 ANY_CARD = CardMemory(1 << 40)
 # From a model's trained context to the bytes that the gateway may take beyond its size at start.
 GatewayHeadroom = Callable[[int], int]
-
-
-@dataclass(frozen=True)
-class StatedHardware:
-    """What the user says of the machine. The rest is measured on this one."""
-
-    ram: int | None = None
-    vram: int | None = None  # 0 for no card
-    rates: Mapping[str, float] = field(default_factory=dict)  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -50,13 +42,13 @@ def make_forecast(
     """Works out where the memory would go, and the speed to expect. `running` has the statistics
     of an engine on this machine, if there is one. Raises UserError if the model would not start."""
     model = _model(settings)
-    hardware = find_hardware(settings, stated.ram, stated.vram, stated.rates, running)
+    hardware = find_hardware(settings, stated, running)
     placement = place(model, settings, hardware, gateway_headroom(model.trained_context))
     model = placement.model
     return Forecast(
         hardware=hardware,
         placement=placement,
-        speed=estimate(model, placement, hardware.rates, has_tensor_cores(hardware.card_name)),
+        speed=estimate(placement, hardware),
         expert_count=len(model.experts.layers) * model.experts.per_layer,
         expert_bytes=model.experts.nbytes,
     )

@@ -1,8 +1,9 @@
 """The machine to plan for: what the user states, else what this one shows, else a laptop."""
 
 import contextlib
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,39 @@ from moe_engine.backends import bandwidth
 from moe_engine.backends.bandwidth import PROBE_BYTES, WAKING_SECONDS
 from moe_engine.backends.card_memory import CardMemory
 from moe_engine.backends.cuda import probe
+from moe_engine.backends.cuda.card_traits import has_tensor_cores
 from moe_engine.backends.cuda.pin_cap import pin_cap
 from moe_engine.backends.device_choice import auto_threads
 from moe_engine.host import machine
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.memory.base import MIB
 from moe_engine.model_file.shards import largest_file
+from moe_engine.planning.card import CardSpeed
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.memory_plan import AUTO_HEADROOM
 
 # Bytes a second: NVMe on PCIe 3, six cores on DDR5, PCIe 4 x8, and an RTX 4050 laptop's memory.
 LAPTOP = {"disk": 3e9, "ram": 40e9, "bus": 12e9, "vram": 192e9}
+VRAM_RATE_PER_MULTIPROCESSOR = 11e9  # GeForce cards have 8 to 13 GB/s for each
+MOST_MULTIPROCESSORS = 132  # that are inferred from that
+
+
+@dataclass(frozen=True)
+class StatedHardware:
+    """What the user says of the machine. The rest is measured on this one."""
+
+    ram: int | None = None
+    vram: int | None = None  # 0 for no card
+    rates: Mapping[str, float] = field(default_factory=dict)  # bytes a second
+    multiprocessors: int | None = None
+    clock_hz: float | None = None
 
 
 @dataclass
 class Hardware:
     ram_limit: int
     card: CardMemory | None = None
+    card_speed: CardSpeed = field(default_factory=CardSpeed)
     pinnable_bytes: int | None = None  # where the card's driver caps pinned RAM
     card_name: str = ""  # of this machine's
     card_notes: tuple[str, ...] = ()
@@ -44,28 +61,29 @@ class Hardware:
 
 
 def find_hardware(
-    settings: EngineSettings,
-    ram: int | None,
-    vram: int | None,
-    rates: Mapping[str, float],
-    running: Mapping[str, Any],
+    settings: EngineSettings, stated: StatedHardware, running: Mapping[str, Any]
 ) -> Hardware:
-    """Measures whatever `ram`, `vram` and `rates` do not state. `running` has the statistics of an
-    engine on this machine, whose memory counts as free."""
+    """Measures whatever is not stated. `running` has the statistics of an engine on this machine,
+    whose memory counts as free."""
+    ram, vram, rates = stated.ram, stated.vram, stated.rates
     asked = settings.ram_limit
     if ram is None:
         held = _held(running, "ram") + (_held(running, "vram") if running.get("shares_ram") else 0)
         hardware = Hardware(machine.ram_limit(asked, held))
     else:
         hardware = Hardware(min(asked or ram * 3 // 4, ram))
-    if settings.bus_limit:
-        hardware.learn("stated", bus=min(settings.bus_limit, rates.get("bus", float("inf"))))
     hardware.learn("stated", **rates)
     if settings.device != "cpu":
         if vram is None:
             _examine_card(hardware, running, settings.cache_dir)
         elif vram:
             hardware.card = CardMemory(vram)
+    if limit := settings.bus_limit:
+        hardware.learn("stated", bus=limit)
+        if limit < hardware.rates["bus"]:
+            hardware.rates["bus"] = limit
+            hardware.origins["bus"] = "stated"
+    hardware.card_speed = _card_speed(hardware, stated, settings.multiprocessor_limit)
     if "ram" not in rates:
         threads = settings.threads or auto_threads(on_gpu=hardware.card is not None)
         hardware.learn("measured", ram=bandwidth.ram_rate(_native.Cpu(threads, ""), PROBE_BYTES))
@@ -74,6 +92,18 @@ def find_hardware(
         with contextlib.suppress(_native.ReadError):
             hardware.learn("measured", disk=bandwidth.disk_rate(model, reads=200))
     return hardware
+
+
+def _card_speed(hardware: Hardware, stated: StatedHardware, limit: int | None) -> CardSpeed:
+    card = replace(hardware.card_speed, has_tensor_cores=has_tensor_cores(hardware.card_name))
+    if stated.multiprocessors:
+        card = replace(card, multiprocessors=stated.multiprocessors, origin="stated")
+    elif card.origin == "assumed" and "vram" in stated.rates:
+        inferred = math.ceil(stated.rates["vram"] / VRAM_RATE_PER_MULTIPROCESSOR)
+        card = replace(card, multiprocessors=min(inferred, MOST_MULTIPROCESSORS))
+    if limit and limit < card.multiprocessors:
+        card = replace(card, multiprocessors=limit, origin="stated")
+    return replace(card, clock_hz=stated.clock_hz or card.clock_hz)
 
 
 def _examine_card(hardware: Hardware, running: Mapping[str, Any], cache_dir: str | None) -> None:
@@ -91,6 +121,9 @@ def _examine_card(hardware: Hardware, running: Mapping[str, Any], cache_dir: str
     from moe_engine.backends.cuda.self_test.verdict import known_complaints  # needs the driver
 
     hardware.card_name = gpu.name
+    hardware.card_speed = CardSpeed(
+        gpu.multiprocessors, gpu.clock_hz(), gpu.capability, origin="measured"
+    )
     hardware.card_notes = tuple(
         f"{complaint}, so a model that needs those runs on the CPU instead"
         for complaint in known_complaints(gpu, cache_dir)

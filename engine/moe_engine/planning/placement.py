@@ -15,6 +15,7 @@ from moe_engine.models.base import Model
 from moe_engine.ops.tensors import KV_FORMATS
 from moe_engine.planning.hardware import Hardware
 from moe_engine.protocol import EngineSettings
+from moe_engine.runner.draft_memory import most_drafts
 from moe_engine.runner.memory_plan import (
     CPU_PACING,
     GPU_PACING,
@@ -48,6 +49,8 @@ class Placement:
     lent: dict[str, int]  # the most that experts give up, while something else needs it
     chunks: int  # that prefill a prompt of `tokens`
     kv_bytes_per_token: float
+    most_drafts: int  # in a step
+    reads_ahead: bool  # a prompt's experts, from the disk
 
 
 def place(
@@ -102,7 +105,13 @@ def place(
             f"the driver pins only about {mebibytes(pinnable)} of RAM, and experts in the rest "
             "cross PCIe more slowly than these speeds assume",
         )
-    return Placement(model, plan, notes, tokens, vram, ram, disk, lent, chunks, per_token)
+    drafts = most_drafts(model, room, round_up(model.draft_state_bytes, 2 * MIB))
+    if model.draft_tokens is None:
+        lent["drafts"] = drafts * model.draft_state_bytes
+    reads_ahead = not (plan.vram and gds.wanted(settings))
+    return Placement(
+        model, plan, notes, tokens, vram, ram, disk, lent, chunks, per_token, drafts, reads_ahead
+    )
 
 
 @dataclass

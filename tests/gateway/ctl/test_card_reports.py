@@ -16,6 +16,7 @@ from tests.support.engine.emulator import EmulatedGpu, emulated_gpu
 pytestmark = pytest.mark.slow
 
 RATES = "--ram-rate=40GB/s", "--disk-rate=3GB/s", "--bus-rate=12GB/s", "--vram-rate=128GB/s"
+RATES += ("--multiprocessors=14",)  # a GTX 1650's
 
 
 @pytest.fixture

@@ -133,6 +133,37 @@ def test_the_speeds_are_near_those_of_the_benchmark(plan, ram, decode, prompt):
     assert forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
 
 
+def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):
+    def speeds(*flags, **settings):
+        forecast = plan(*H200, *flags, limits__vram="5800M", **settings)
+        return forecast["decode_tok_s"], forecast["prompt_tok_s"]
+
+    whole, small = speeds(), speeds("--multiprocessors=16")
+    assert speeds(engine__multiprocessor_limit=16) == small
+    assert speeds("--multiprocessors=32", "--clock=1000") == small
+    assert small[0] < 0.7 * whole[0] and small[1] < 0.5 * whole[1]
+    slow_memory = speeds("--multiprocessors=16", "--vram-rate=192GB/s")
+    assert slow_memory[0] < 0.7 * small[0] and slow_memory[1] == small[1]
+    assert speeds(engine__bus_limit="3GB") == speeds("--bus-rate=3GB/s") < whole
+    assert speeds(engine__bus_limit="90GB") == whole
+
+
+def test_reading_ahead_hides_the_disk_behind_a_small_card(plan):
+    flags = *H200, "--multiprocessors=16", "--set=limits.vram=5800M", "--set=limits.ram=10G"
+    ahead, kvikio = (plan(*flags, engine__storage=name) for name in ("direct", "kvikio"))
+    assert ahead["prompt_seconds"]["disk"] < kvikio["prompt_seconds"]["disk"]
+
+
+def test_drafts_are_forecast_beside_plain_decoding(ctl, plan, full_size):
+    flags = *H200, "--multiprocessors=16", "--set=limits.vram=5800M"
+    auto, one, none = (plan(*flags, engine__draft_tokens=n) for n in ("auto", 1, 0))
+    head, lookup = (auto["drafts"][source]["decode_tok_s"] for source in ("head", "lookup"))
+    assert auto["decode_tok_s"] < head < one["drafts"]["lookup"]["decode_tok_s"] < lookup
+    assert auto["lent_bytes"]["drafts"] <= auto["bytes"]["vram"]["experts"] / 8
+    assert not none["drafts"]
+    assert "if the MTP head is 72% right" in ctl("plan", "--model", full_size, *flags)
+
+
 def test_the_hit_curve_follows_the_cache(full_size):
     model = build_model(read_gguf(full_size))
     trace = np.load(TRACES["typical"])[:400] + 256 * np.arange(40)[:, None]

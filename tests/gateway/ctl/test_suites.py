@@ -110,6 +110,20 @@ def test_bad_traces_and_targets(ctl, trace):
         assert complaint in ctl("suite", "simulate", trace, fails=True)
 
 
+def test_traces_with_a_head_and_without_are_of_one_model(ctl, trace):
+    def with_more_layers(count):
+        first, rest = trace.read_text().split("\n", 1)
+        header = json.loads(first)
+        for sizes in ("expert_bytes", "slot_bytes"):
+            header["shape"][sizes] += header["shape"][sizes][-1:] * count
+        Path("longer").write_text(f"{json.dumps(header)}\n{rest}")
+        return "suite", "build", trace, "longer", "--out", "s.txt"
+
+    ctl(*with_more_layers(1))
+    assert parse_suite(Path("s.txt").read_text(), "s")[0].accesses == 2 * 4
+    assert "different models" in ctl(*with_more_layers(2), fails=True)
+
+
 def test_the_simulation_hits_as_the_engine_does(tiny_model):
     with rig(tiny_model("all_experts_f32"), experts_ram=0) as engine:
         warmed(engine)

@@ -82,6 +82,9 @@ class Gpu:
             cu.cuGreenCtxDestroy(self._green_context)
         _checked(cu.cuDevicePrimaryCtxRelease(self._device))
 
+    def clock_hz(self) -> float:
+        return 1e3 * self._attribute("CLOCK_RATE")
+
     def drives_display(self) -> bool:
         """Whether a display is set up on this card. Where NVML does not say, as in WSL, a limit on
         the time of kernels is taken as the sign."""

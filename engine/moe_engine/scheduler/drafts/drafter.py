@@ -8,17 +8,15 @@ from typing import NamedTuple
 from moe_engine.memory.arena import Arena, OutOfMemory
 from moe_engine.memory.base import Block
 from moe_engine.memory.room import Room
-from moe_engine.protocol import MAX_DRAFTS, DraftStats
+from moe_engine.protocol import DraftStats
 from moe_engine.runner.batch import Feed
+from moe_engine.runner.draft_memory import most_drafts
 from moe_engine.runner.runner import Runner
 from moe_engine.runner.sequences import Sequence
 from moe_engine.sampling.sampler import NO_DRAW
 from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.scheduler.drafts.payoff import DraftPayoff, Offer, head_offer, lookup_offer
 from moe_engine.scheduler.request import ActiveRequest
-
-# With `auto`, copies of the state take at most an eighth of the experts' memory.
-AUTO_MEMORY_PART = 8
 
 
 class DraftPlan(NamedTuple):
@@ -46,13 +44,8 @@ class Drafter:
     @property
     def most(self) -> int:
         """How many tokens a step may draft."""
-        stated = self._runner.model.draft_tokens
-        if stated is not None:
-            return stated
-        if not self._copy_bytes:
-            return MAX_DRAFTS
         spare = self._runner.arena.available_bytes + len(self._copies) * self._copy_bytes
-        return max(min(spare // AUTO_MEMORY_PART // self._copy_bytes, MAX_DRAFTS), 0)
+        return most_drafts(self._runner.model, spare, self._copy_bytes)
 
     def plan(self, sequence: Sequence, active: ActiveRequest, room: Room) -> DraftPlan | None:
         """Chooses the next step's drafts, and takes their memory. None if it may have none."""

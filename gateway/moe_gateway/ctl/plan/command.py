@@ -38,6 +38,10 @@ def plan(
     ram_rate: Annotated[str, Option(help="How fast the CPU's threads read RAM.")] = "",
     bus_rate: Annotated[str, Option(help="The PCIe link's speed.")] = "",
     vram_rate: Annotated[str, Option(help="The card's memory bandwidth.")] = "",
+    multiprocessors: Annotated[
+        int | None, Option(min=1, max=4096, help="The card's number of them (SMs).")
+    ] = None,
+    clock: Annotated[int | None, Option(min=100, max=10_000, help="The card's, in MHz.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where memory would go and the speed to expect, without loading the model."""
@@ -54,6 +58,8 @@ def plan(
         rates={path: _positive(f"--{path}-rate", text) for path, text in texts.items() if text},
         ram=_positive("--ram", ram) if ram else None,
         vram=flag_size("--vram", vram) if vram else None,
+        multiprocessors=multiprocessors,
+        clock_hz=1e6 * clock if clock else None,
     )
     with _model_file(settings.model.path, stated.ram, stated.vram) as path:
         described = _described(settings, path, stated)

@@ -9,6 +9,7 @@ from moe_gateway.terminal import table
 
 _TIERS = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
 _NAMES = _TIERS | {"bus": "bus", "gpu": "GPU", "cpu": "CPU"}
+_DRAFT_CASES = {"head": "if the MTP head is {:.0%} right", "lookup": "while a reply copies text"}
 _PURPOSES = (
     "runtime",
     "CUDA",
@@ -46,12 +47,26 @@ def describe(name: str, forecast: Forecast) -> Json:
         "lent_bytes": placement.lent,
         "experts": {"total": total} | slots,
         "rates": {p: {"bytes_s": hardware.rates[p], "origin": hardware.origins[p]} for p in paths},
+        "card": _card(forecast) if plan.vram else None,
         "hit_shares": speed.hits,
         "token_seconds": speed.token_seconds,
         "prompt_seconds": speed.prompt_seconds,
         "decode_tok_s": 1 / sum(speed.token_seconds.values()),
         "prompt_tok_s": placement.tokens / sum(speed.prompt_seconds.values()),
+        "drafts": {
+            each.source: {"right": each.chance, "decode_tok_s": 1 / each.token_seconds}
+            for each in speed.drafting
+        },
         "notes": list(placement.notes),
+    }
+
+
+def _card(forecast: Forecast) -> Json:
+    card = forecast.hardware.card_speed
+    return {
+        "multiprocessors": card.multiprocessors,
+        "clock_hz": card.clock_hz,
+        "origin": card.origin,
     }
 
 
@@ -72,11 +87,20 @@ def lines(forecast: Json) -> Iterator[str]:
     yield ""
     yield f"Borrowed while needed, up to: {', '.join(lent)}"
     yield f"Rates:  {', '.join(rates)}"
+    if card := forecast["card"]:
+        count = f"{card['multiprocessors']} multiprocessors ({card['origin']})"
+        yield f"Card:   {count} at {card['clock_hz'] / 1e6:,.0f} MHz"
     for label, speed, parts, unit, scale in (
         ("Decode", "decode_tok_s", "token_seconds", "ms", 1000),
         ("Prompt", "prompt_tok_s", "prompt_seconds", "s", 1),
     ):
         yield f"{label}: {_about(forecast[speed])} ({_times(forecast[parts], unit, scale)})"
+    if drafts := forecast["drafts"]:
+        cases = (
+            f"{_about(case['decode_tok_s'])} {_DRAFT_CASES[source].format(case['right'])}"
+            for source, case in drafts.items()
+        )
+        yield f"Drafts: {', '.join(cases)}"
     yield from (f"Note: {note}" for note in forecast["notes"])
 
 

@@ -31,10 +31,13 @@ class Traces:
         self._paths = [Path(os.path.expanduser(path)) for path in paths]
         headers = [_header(path) for path in self._paths]
         self.model = headers[0].model
-        self.shape = headers[0].shape
+        self.shape = max((header.shape for header in headers), key=lambda s: len(s.slot_bytes))
         for path, header in zip(self._paths, headers, strict=True):
-            if header.shape != self.shape:
-                raise UserError(f"{path} and {paths[0]} are of different models; give one's traces")
+            if not _of_one_model(header.shape, self.shape):
+                other = next(
+                    p for p, h in zip(paths, headers, strict=True) if h.shape is self.shape
+                )
+                raise UserError(f"{path} and {other} are of different models; give one's traces")
 
     def __iter__(self) -> Iterator[Step | Sweep]:
         decoder = msgspec.json.Decoder(Step | Sweep)
@@ -66,6 +69,14 @@ class Traces:
         if not ids or min(ids) < 0 or max(ids) >= layers * per_layer:
             return False
         return all(self.shape.slot_bytes[id // per_layer] for id in ids)
+
+
+def _of_one_model(shape: ExpertShape, longest: ExpertShape) -> bool:
+    """An MTP head, where one was loaded, is one more layer."""
+    without_head = msgspec.structs.replace(
+        longest, expert_bytes=longest.expert_bytes[:-1], slot_bytes=longest.slot_bytes[:-1]
+    )
+    return shape in (longest, without_head)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -111,6 +111,9 @@ class EmulatedGpu:
         self._memory, self._sizes, self._recording = HostMemory(), {}, None
         self._launch = _fibres()
 
+    def clock_hz(self):
+        return 1.5e9
+
     def driver_release(self):
         return "1.0"
 

@@ -1,0 +1,53 @@
+"""Every fitted or assumed figure of the speed model.
+
+docs/performance.md compares its results with measurements, and says how to repeat that.
+"""
+
+# Percentages of the experts cached, and of decoding's choices that the engine's cache then hits:
+# on standins/traces/synthetic-typical.npy, on that trace narrowed to 32, 128 and 64 experts, and
+# on expert-suites/coding-prompts.jsonl.
+HIT_CURVES = {
+    "qwen35moe": (
+        (0, 2.6, 4.5, 8.2, 12.5, 18, 25, 35, 50, 65, 80, 100),
+        (0, 25.7, 38.7, 54.9, 66.4, 74.9, 81.5, 87.8, 93.4, 96.7, 98.6, 100),
+    ),
+    "gpt-oss": ((0, 5, 12.5, 25, 37.5, 50, 65, 80, 100), (0, 15, 33, 54, 68, 78, 87, 94, 100)),
+    "glm4moe": ((0, 2.5, 5, 12.5, 25, 50, 65, 80, 100), (0, 18, 28, 52, 72, 89, 94, 98, 100)),
+    "deepseek2": ((0, 5, 12.5, 25, 37.5, 50, 65, 80, 100), (0, 27, 46, 65, 77, 85, 92, 96, 100)),
+    "granitemoe": ((0, 10.3, 20.8, 41.5, 62.3, 83, 100), (0, 21.5, 40.1, 68.7, 88.7, 98, 100)),
+}
+EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be written back to leave
+
+# The card, fitted to the kernels' times for the Qwen3.6 stand-in on an H200: on 16 multiprocessors
+# for the work that one of them does in a clock, and on all 132 for the times that do not scale.
+# Decoding. A product is one multiplication and one addition.
+TRUNK_PRODUCTS = 12.0
+EXPERT_PRODUCTS = 9.5
+ATTENTION_PRODUCTS = 20.0
+STATE_BYTES = 5.5  # of recurrent state
+FURTHER_ROW_COST = 0.22  # of the first row's arithmetic in the trunk
+VRAM_SHARE = 0.85  # of the memory's rate
+LAYER_SECONDS = 50e-6  # a layer's small kernels, and its round trip to the host
+STEP_SECONDS = 0.3e-3  # the host's work between two steps
+# Prompts
+INT8_PRODUCTS = 270.0  # with weights
+F16_PRODUCTS = 380.0  # in attention
+PROMPT_STATE_BYTES = 55.0  # of recurrent state, for each token
+ROW_VALUES = 0.11  # of the residual in each layer: norms, rounding and sums
+TILE_SECONDS = 2.2e-3  # for each layer and tile
+# Assumed: what the kernels can get of tensor cores that are slower than the H200's.
+TENSOR_SHARE = 0.7
+
+# The host, fitted to six Xeon cores.
+LONE_READ_SHARE = 0.75  # of the disk's rate, when one expert is read at a time
+READ_AHEAD_SHARE = 0.92  # of the disk's rate, while a prompt reads ahead
+CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
+# Fitted to one EPYC core.
+CPU_PRODUCTS_PER_BYTE = 2.5  # in prompts, for each byte a second of the RAM's rate
+# Assumed: a row of the n-gram table costs this much of the disk's rate. 3 GB/s is 180,000 rows.
+SMALL_READ_BYTES = 16 << 10
+
+# Drafts, all assumed.
+HEAD_CHANCE = 0.72  # that a guess is right, if those before it are
+COPY_CHANCE = 0.95  # the same for a lookup, while the reply copies text
+SHARED_EXPERTS_POWER = 0.75  # n rows of a sequence use n to this power times one row's experts
