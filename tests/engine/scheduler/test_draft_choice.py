@@ -40,11 +40,13 @@ def simulate(payoff, chances, costs, stall=0):
         guesses = {
             source: [int(chance.random() < chances[source]) for _ in range(7)] for source in offers
         }
-        chosen = payoff.choose(list(offers.values()))
+        looks = not payoff.is_resting
+        chosen = payoff.choose(list(offers.values())) if looks else None
         drafts = guesses[chosen.source][: len(chosen.kinds)] if chosen else []
         drawn = [1] * (1 + [*drafts, 0].index(0))
         took = (1 + len(drafts) * costs[chosen.source] if chosen else 1) * chance.uniform(0.8, 1.2)
-        payoff.record_guesses(offers["lookup"], guesses["lookup"], drawn)
+        if looks:
+            payoff.record_guesses(offers["lookup"], guesses["lookup"], drawn)
         if chosen and chosen.source == "head":
             payoff.record_guesses(chosen, drafts, drawn)
         payoff.record_step(chosen, took + (stall if step == 0 else 0))

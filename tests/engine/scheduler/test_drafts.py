@@ -11,6 +11,7 @@ from moe_engine.memory.arena import OutOfMemory
 from moe_engine.protocol import Cancel, ReasoningSpec, Sampling
 from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw
+from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.text.vocabulary import Vocabulary
 from standins import qwen
 from standins.writer import write_standin
@@ -283,6 +284,18 @@ def test_a_rejected_draft_does_not_mislead_the_head(model, tuned_backend):
         return np.stack(seen)
 
     assert np.array_equal(guesses([8, 9]), guesses([]))
+
+
+def test_a_dry_spell_thins_out_the_lookups_and_a_copy_still_ends_it(tiny_model):
+    with rig(tiny_model("granite"), draft_tokens=None) as r:
+        drafter = r.scheduler._drafter
+        record = drafter.payoff.record_step
+        drafter.payoff.record_step = lambda chosen, seconds: record(chosen, 1)
+        with mock.patch("moe_engine.scheduler.drafts.drafter.look_up", wraps=look_up) as lookups:
+            r.ask([*range(40)], 100, forced=[*range(100, 200)])
+        assert lookups.call_count < 50 and not r.stats().drafts.drafted
+        r.ask([*range(40)], 40, forced=[*range(40)])
+        assert r.stats().drafts.accepted > 20
 
 
 def test_a_file_without_a_head_says_so(tiny_model):

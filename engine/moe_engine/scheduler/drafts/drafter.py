@@ -25,6 +25,9 @@ class DraftPlan(NamedTuple):
     looked_up: list[int]
 
 
+RESTING = DraftPlan(None, lookup_offer(0, 0), [])
+
+
 class Drafter:
     """Drafts tokens from the conversation or with the model's head, and verifies them in one
     decode step.
@@ -49,6 +52,8 @@ class Drafter:
 
     def plan(self, sequence: Sequence, active: ActiveRequest, room: Room) -> DraftPlan | None:
         """Chooses the next step's drafts, and takes their memory. None if it may have none."""
+        if self.payoff.is_resting:
+            return RESTING
         count = min(self.most, active.tokens_left - 1)
         if count < 1:
             return None

@@ -32,6 +32,9 @@ MOST_COST = 2.0  # for a draft; more is a stall
 PLAIN_STEP_EVERY = 32  # steps, since drafts are costed against those
 PLAIN_STEPS_KEPT = 8
 PAUSE_STEPS = 64  # without use, after which a draft's memory goes back to the experts
+# Weighing the offers costs a step about 1%, so after a dry spell only some steps do.
+DRY_STEPS = 24
+DRY_LOOK_EVERY = 4
 
 
 class Offer(NamedTuple):
@@ -95,6 +98,12 @@ class DraftPayoff:
     def most_in_use(self) -> int:
         """The most drafts that a recent step has taken."""
         return sum(self._step - step <= PAUSE_STEPS for step in self._drafted_at)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether the next step should be a plain one, without a look at any offer."""
+        dry = self._step - self._drafted_at[0]
+        return dry > DRY_STEPS and dry % DRY_LOOK_EVERY > 0
 
     def choose(self, offers: Sequence[Offer]) -> Offer | None:
         """The start of an offer that gives the most tokens a second, or None for a plain step."""
