@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,8 @@ SCREEN = 1920, 1080
 RESIZED = 1344, 768  # at the default limit on tokens
 TRACE_STEPS = 3072  # prompts this far apart differ as tokens but route alike
 ENGINES = ("ours", "peer")
+STREAMED = "weights from the disk"
+KEPT = "weights in memory"
 
 Encode = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 
@@ -95,7 +98,7 @@ def against_text(session: Session, record: Record) -> None:
 
 
 @contextmanager
-def our_encoder(options: argparse.Namespace) -> Iterator[Encode]:
+def our_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
     from tests.support.engine.driver import running
     from tests.support.engine.images import encoded
 
@@ -111,11 +114,12 @@ def our_encoder(options: argparse.Namespace) -> Iterator[Encode]:
     ) as engine:
         if not engine.image_encoder:
             sys.exit(engine.notes[-1])
-        yield lambda rgb: encoded(engine.image_encoder, rgb)
+        encode = partial(encoded, engine.image_encoder)
+        yield {STREAMED: encode, KEPT: partial(encode, keep=True)}
 
 
 @contextmanager
-def peer_encoder(options: argparse.Namespace) -> Iterator[Encode]:
+def peer_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
     from tests.support.references import llama_library, llama_vision
 
     profile = PROFILES[options.profile]
@@ -127,19 +131,22 @@ def peer_encoder(options: argparse.Namespace) -> Iterator[Encode]:
             options.mmproj, model, profile.threads, bool(profile.vram)
         ) as vision,
     ):
-        yield vision.rows
+        yield {KEPT: vision.rows}
 
 
 def time_encoder(options: argparse.Namespace) -> None:
     """Runs in a process of its own, and leaves its rows and its times in `options.out`."""
     rgb = np.asarray(screenshot(0).resize(RESIZED))
-    seconds = []
-    with (our_encoder if options.engine == "ours" else peer_encoder)(options) as encode:
-        for _ in range(1 + options.repeats):  # the first may compile
-            start = time.perf_counter()
-            rows = encode(rgb)
-            seconds.append(time.perf_counter() - start)
-    np.savez(options.out, rows=rows, seconds=seconds[1:] or seconds)
+    medians = {}
+    with (our_encoder if options.engine == "ours" else peer_encoder)(options) as cases:
+        for case, encode in cases.items():
+            seconds = []
+            for _ in range(1 + options.repeats):  # the first may compile, or read the weights
+                start = time.perf_counter()
+                rows = encode(rgb)
+                seconds.append(time.perf_counter() - start)
+            medians[case] = statistics.median(seconds[1:] or seconds)
+    np.savez(options.out, rows=rows, seconds=json.dumps(medians))
 
 
 def against_peer(session: Session, record: Record) -> None:
@@ -157,8 +164,9 @@ def against_peer(session: Session, record: Record) -> None:
             subprocess.run(command, env=env, stdout=log, stderr=log, timeout=seconds, check=True)
             with np.load(out) as results:
                 rows[engine] = results["rows"]
-                record[f"{engine}_seconds"] = float(np.median(results["seconds"]))
-            session.say(f"encoder, {engine}: {record[f'{engine}_seconds']:.3f} s")
+                record[f"{engine}_seconds"] = medians = json.loads(str(results["seconds"]))
+            for case, median in medians.items():
+                session.say(f"encoder, {engine}, {case}: {median:.3f} s")
     difference = np.linalg.norm(rows["ours"] - rows["peer"]) / np.linalg.norm(rows["peer"])
     record["relative_difference"] = float(difference)
     session.say(f"their {len(rows['ours']):,} rows differ by {difference:.1e}")

@@ -73,6 +73,10 @@ class PromptImages:
         return self._is_due and self._pixels is None
 
     @property
+    def has_asked(self) -> bool:
+        return self._asked is not None
+
+    @property
     def rows(self) -> dict[int, NDArray[np.float32]]:
         """The rows that it holds, by the index of their first token."""
         return {self.spans[index].start: rows for index, rows in self._rows.items()}
@@ -97,7 +101,7 @@ class PromptImages:
         if pixels.index == self._asked:
             self._pixels = pixels.rgb
 
-    def encode(self, encoder: ImageEncoder, after_tile: Callable[[], None]) -> None:
+    def encode(self, encoder: ImageEncoder, after_tile: Callable[[], None], keep: bool) -> None:
         """Encodes the image whose pixels have come. The gateway meanwhile decodes the next."""
         index = self._asked
         assert index is not None and self._pixels is not None
@@ -114,7 +118,7 @@ class PromptImages:
         rows = span.end - span.start, encoder.config.outputs
         block = self._ram.allocate(PURPOSE, 4 * rows[0] * rows[1])
         try:
-            encoder.encode(rgb.reshape(shape), block.address, after_tile)
+            encoder.encode(rgb.reshape(shape), block.address, after_tile, keep)
         except BaseException:
             self._ram.free(block)
             raise

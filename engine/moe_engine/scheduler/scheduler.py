@@ -63,7 +63,8 @@ class Scheduler:
         self._send = send
         self._watch = watch or ModelWatch([])
         self._drafter = Drafter(runner)
-        room = Room([self._drafter, runner, cache])
+        encoders = [engine.image_encoder] if engine.image_encoder else []
+        room = Room([self._drafter, runner, *encoders, cache])
         self._admission = Admission(engine, cache, room, constraints, send, self._on_release)
         self._vram_watch = VramWatch(engine, room)
         self._stepper = Stepper(
@@ -96,6 +97,9 @@ class Scheduler:
         except ModelChanged as error:  # waiting requests have not begun, so the next worker can
             self.failure = str(error)
             return
+        encoder = self._engine.image_encoder
+        if encoder and not any(each.images.has_asked for each in admission.running):
+            encoder.give_way()
         self._warming |= self._vram_watch.between_steps(busy=bool(admission.running))
         admission.admit()
         self._saver.work(idle=not admission.running)

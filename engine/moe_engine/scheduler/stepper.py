@@ -174,9 +174,11 @@ class Stepper:
         index = images.next_unencoded(done)
         if index is not None and images.spans[index].start < done + wanted:
             if not images.is_full():
-                self._encode_image(running, index)
+                self._encode_image(running, index, done + wanted)
                 return None
             wanted = images.spans[index].start - done
+        if encoder := self._engine.image_encoder:
+            encoder.give_way()
         page_bytes = runner.sequences.lacking_bytes(sequence, wanted)
         self._room_for(running).make_room(runner.arena, page_bytes + scratch_for(wanted))
         least = min(wanted, runner.pacing.largest_chunk // policy.SECOND_CHUNK_DIVISOR)
@@ -259,7 +261,7 @@ class Stepper:
     def _room_for(self, running: Running) -> Room:
         return self._gentle_room if running.lease.owner.disposable else self._room
 
-    def _encode_image(self, running: Running, index: int) -> None:
+    def _encode_image(self, running: Running, index: int, chunk_end: int) -> None:
         """Asks for the image's pixels, and encodes it if they have come."""
         images = running.images
         encoder = self._engine.image_encoder
@@ -274,9 +276,14 @@ class Stepper:
         in_ram = encoder.buffer_bytes + 4 * tokens * encoder.config.outputs
         if self._engine.vram:
             self._room.make_room(self._engine.vram, on_device)
-            self._room.make_room(self._engine.ram, in_ram)
         else:
-            self._room.make_room(self._engine.ram, on_device + in_ram)
+            in_ram += on_device
+        ram = self._engine.ram
+        self._room.make_room(ram, in_ram, sparing=encoder)
+        if in_ram > ram.available_bytes:
+            encoder.free_weights()
+        following = sum(later.start < chunk_end for later in images.spans[index + 1 :])
+        keep = encoder.is_worth_keeping(following, in_ram)
 
         def after_tile() -> None:
             if self._vram_watch.in_prefill():
@@ -287,7 +294,7 @@ class Stepper:
             running.active.report_progress(running.done)
 
         with suppress(_Ended):
-            images.encode(encoder, after_tile)
+            images.encode(encoder, after_tile, keep)
 
     @contextmanager
     def _undoable(self, running: Running, spare: int) -> Iterator[None]:

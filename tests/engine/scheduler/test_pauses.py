@@ -85,6 +85,7 @@ def test_images_are_encoded_and_kept_beside_a_paused_chunk(tiny_model, tmp_path)
         r.run_until(lambda: len(r.scheduler._admission.paused_chunks) == 2)
         r.finish()
         assert [reply.logprobs for reply in replies] == expected
+        r.engine.image_encoder.free_weights()
         assert "images" not in r.engine.ram.use
 
 

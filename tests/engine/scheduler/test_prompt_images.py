@@ -1,5 +1,6 @@
 """Images in the scheduler: reuse by content, positions after a restore, memory, and company."""
 
+import contextlib
 import os
 from dataclasses import replace
 from unittest import mock
@@ -8,6 +9,7 @@ import msgspec
 import pytest
 
 from moe_engine import protocol
+from moe_engine.runner import image_encoder
 from moe_engine.scheduler import prompt_images
 from tests.support.engine.images import Viewer, picture, prompt_of, write_projector
 from tests.support.engine.scheduler_rig import rig, words
@@ -33,6 +35,7 @@ def shared(tiny_model, projector):
 @pytest.fixture
 def viewer(shared):
     yield Viewer(shared)
+    shared.engine.image_encoder.free_weights()
     assert "images" not in shared.engine.ram.use
     shared.drop(None)
 
@@ -150,6 +153,56 @@ def test_a_projector_costs_no_memory_until_it_is_used(tiny_model, projector):
             r.ask(OPENING)
             uses.append({**r.engine.ram.use, "runtime": 0})
     assert uses[0] == uses[1]
+
+
+@pytest.fixture
+def reads(shared, monkeypatch):
+    """Tells how many times the encoder's weights have been read."""
+    encoder = shared.engine.image_encoder
+    monkeypatch.setattr(encoder, "_read", spy := mock.Mock(wraps=encoder._read))
+    return lambda: spy.call_count / len(encoder.config.stages)
+
+
+@pytest.mark.parametrize("need", ["experts", "system", "decoder"])
+def test_weights_stay_in_unused_ram_until_it_is_needed(viewer, reads, need):
+    r = viewer.rig
+    ram = r.engine.ram
+    experts = ram.use["experts"]
+    assert cold(viewer, OPENING, CAT, QUESTION) == cold(viewer, OPENING, CAT, QUESTION)
+    assert reads() == 1 and ram.use["images"]
+    with contextlib.ExitStack() as undo:
+        if need == "experts":
+            ram.reserve("other", taken := ram.free_bytes)
+            undo.callback(ram.reserve, "other", -taken)
+        elif need == "system":
+            ram.squeeze(experts)
+            undo.callback(ram.squeeze, None)
+        else:
+            r.scheduler.handle(protocol.SetAside(id=0, nbytes=ram.free_bytes + 4096))
+            undo.callback(r.scheduler.work)
+            undo.callback(r.scheduler.handle, protocol.SetAside(id=0, nbytes=0))
+        r.scheduler.work()
+        assert "images" not in ram.use and ram.use["experts"] == experts
+
+
+def test_without_unused_ram_weights_stay_only_for_a_run_of_images(viewer, reads, monkeypatch):
+    run = OPENING, CAT, DOG, picture(1, 2), QUESTION
+    kept = cold(viewer, *run)
+    monkeypatch.setattr(image_encoder, "UNUSED_MARGIN", 1 << 50)
+    cold(viewer, OPENING, CAT, DOG, QUESTION)
+    assert reads() == 3
+    prefill = viewer.rig.runner.prefill_in_parts
+    held = []
+
+    def watched(*arguments):
+        held.append(viewer.rig.engine.ram.use["images"])
+        return prefill(*arguments)
+
+    monkeypatch.setattr(viewer.rig.runner, "prefill_in_parts", watched)
+    assert cold(viewer, *run) == kept and reads() == 4
+    assert max(held) < 1 << 20  # the rows alone
+    monkeypatch.setattr(viewer.rig.engine.image_encoder, "is_worth_keeping", lambda *_: False)
+    assert cold(viewer, *run) == kept and reads() == 7
 
 
 def test_a_projector_that_is_rewritten_or_gone_harms_no_text(tiny_model, tmp_path):

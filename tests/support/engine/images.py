@@ -81,7 +81,7 @@ class Viewer:
             self.held_back.append(pixels)
 
 
-def encoded(encoder, rgb):
+def encoded(encoder, rgb, keep=False):
     rows = np.empty((rgb.size // (32 * 32 * 3), encoder.config.outputs), np.float32)
-    encoder.encode(rgb, rows.ctypes.data)
+    encoder.encode(rgb, rows.ctypes.data, keep=keep)
     return rows
