@@ -64,7 +64,7 @@ def test_fused_experts_give_the_bits_of_separate_steps(gpu, activation):
     x = activations(30, hidden)
     order = np.random.default_rng(0).permutation(30)[:24].astype(np.int32)
     with ops.scratch:
-        shapes = ("Q4_K", width, hidden), ("Q5_K", width, hidden), ("Q5_1", hidden, width)
+        shapes = ("Q4_K", width, hidden), ("Q4_K", width, hidden), ("Q5_1", hidden, width)
         gate, up, down = (matrix(gpu, *shape, bias=True) for shape in shapes)
         gates, ups = ops.linear(gpu.tensor(x[order]), gate, up)
         (expected,) = ops.linear(ops.activate(gates, ups, activation), down)
@@ -84,9 +84,30 @@ def test_fused_experts_give_the_bits_of_separate_steps(gpu, activation):
             ops.launch,
             gemm.convert(ops.launch, operand(30, hidden), gpu.tensor(x)),
             gpu.place(order),
-            for_each_expert(gate, poisoned(24, width).address) + for_each_expert(up, 0),
+            for_each_expert(gate, 0) + for_each_expert(up, 0),
             operand(24, width),
             activation,
             for_each_expert(down, results.address),
         )
         assert np.array_equal(gpu.read(results), gpu.read(expected))
+
+
+def test_rows_with_an_addend_join_the_total_and_the_others_are_stored(gpu):
+    ops = gpu.ops
+    ops.phase = Phase.PREFILL
+    addends = np.array([(2, 0.5), (-1, 9), (0, -2)], [("row", np.int32), ("share", np.float32)])
+    with ops.scratch:
+        x = gpu.tensor(activations(3, 256))
+        m = matrix(gpu, "Q5_K", 136, 256, bias=True)
+        y = gpu.read(*ops.linear(x, m))
+        total, out = (gpu.tensor(np.ones((3, m.rows))) for _ in range(2))
+        fields = {"weights": m.address, "bias": m.bias_address, "format": m.format.id}
+        int8_gemm.multiply(
+            ops.launch,
+            gemm.convert(ops.launch, Operand(256, ops.empty(3, 256).address, 0, 0), x),
+            [Product(**fields, out=out.address, outputs=m.rows, first=0, end=3)],
+            scatter=int8_gemm.Scatter(total.address, gpu.place(addends)),
+        )
+        ones = np.ones_like(y[0])
+        assert np.array_equal(gpu.read(total), [1 - 2 * y[2], ones, 1 + y[0] / 2])
+        assert np.array_equal(gpu.read(out), [ones, y[1], ones])

@@ -212,7 +212,7 @@ def test_a_miscompiled_kernel_means_the_cpu(start, file, right, wrong, subject):
 
 
 def test_one_wrong_entry_of_a_codebook_is_found(start):
-    first_line = '#include "group_pairs.cuh"'
+    first_line = '#include "int8_tiles.cuh"'
     wrong_look_up = """#include "codebooks.h"
         struct { auto operator[](int i) { return moe::IQ2_S_GRID[i == 700 ? 188 : i]; } } wrong;
         #define IQ2_S_GRID wrong

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from moe_engine._native import Product, pack_products
 from moe_engine.arithmetic import ceil_div
@@ -11,12 +12,17 @@ from moe_engine.backends.cuda.matmul import STORE, Epilogue
 from moe_engine.experts.layout import Activation
 from moe_engine.ops.operands import Operand
 
-# As in int8_gemm.cu.
-TILE_ROWS = 128
-TILE_OUTPUTS = 128
-THREADS = 128
+TILE = 128  # a block's rows, lines of weights and threads, as in int8_tiles.cuh
 
-BAND_TILES = 4  # tiles of rows whose blocks run side by side
+
+class Scatter(NamedTuple):
+    """Adds results to rows of a total instead of storing them. See the kernel's struct Addend."""
+
+    total: int = 0
+    addends: int = 0
+
+
+NO_SCATTER = Scatter()
 
 
 def multiply(
@@ -25,29 +31,15 @@ def multiply(
     products: Sequence[Product],
     epilogue: Epilogue = STORE,
     gather: int = 0,
-    activated: int = 0,
-    activation: Activation = Activation.SWIGLU,
+    scatter: Scatter = NO_SCATTER,
 ) -> None:
-    """Like `gemm.multiply`. With `activated`, each product's `out` holds its gate, and the rounded
-    activation of the two goes to that address."""
-    row_tiles = ceil_div(max(p.end - p.first for p in products), TILE_ROWS)
-    output_tiles = ceil_div(max(p.outputs for p in products), TILE_OUTPUTS)
-    band = min(BAND_TILES, row_tiles)
-    launch(
-        "int8_gemm",
-        (band * output_tiles, ceil_div(row_tiles, band), len(products)),
-        THREADS,
-        x.rounded,
-        gather,
-        x.width,
-        band,
-        epilogue.accumulate,
-        float(epilogue.scale),
-        epilogue.gate,
-        activated,
-        activation.value,
-        pack_products(products),
-    )
+    """Like `gemm.multiply`."""
+    _launch(launch, x, products, _tiles(products, TILE), gather, epilogue, scatter)
+
+
+def can_fuse(x: Operand, gate: Product, up: Product, middle: Operand) -> bool:
+    """Whether `feed_forward` takes such experts."""
+    return not x.halves and not middle.halves and gate.format == up.format
 
 
 def feed_forward(
@@ -58,22 +50,41 @@ def feed_forward(
     middle: Operand,
     activation: Activation,
     down: Sequence[Product],
+    scatter: Scatter = NO_SCATTER,
 ) -> None:
-    """Computes a group of experts. The up products are never stored: their kernel activates and
-    rounds them, into `middle`."""
-    gates, ups = gate_and_up[: len(down)], gate_and_up[len(down) :]
-    gated = [
-        Product(
-            weights=up.weights,
-            bias=up.bias,
-            out=gate.out,
-            format=up.format,
-            outputs=up.outputs,
-            first=up.first,
-            end=up.end,
-        )
-        for gate, up in zip(gates, ups, strict=True)
-    ]
-    multiply(launch, x, gates, gather=gather)
-    multiply(launch, x, gated, gather=gather, activated=middle.rounded, activation=activation)
-    multiply(launch, middle, down)
+    """Computes a group of experts. Gates and ups are never stored: one kernel multiplies,
+    activates and rounds them, into `middle`."""
+    tiles = _tiles(gate_and_up[: len(down)], TILE // 2)
+    activated = middle.rounded, len(down), activation.value
+    _launch(launch, x, gate_and_up, tiles, gather, STORE, NO_SCATTER, activated)
+    multiply(launch, middle, down, scatter=scatter)
+
+
+def _tiles(products: Sequence[Product], outputs: int) -> int:
+    return sum(ceil_div(p.end - p.first, TILE) * ceil_div(p.outputs, outputs) for p in products)
+
+
+def _launch(
+    launch: Launcher,
+    x: Operand,
+    products: Sequence[Product],
+    tiles: int,
+    gather: int,
+    epilogue: Epilogue,
+    scatter: Scatter,
+    activated: tuple[int, int, int] = (0, 0, 0),
+) -> None:
+    launch(
+        "int8_gemm",
+        (tiles,),
+        TILE,
+        x.rounded,
+        gather,
+        x.width,
+        epilogue.accumulate,
+        float(epilogue.scale),
+        epilogue.gate,
+        *scatter,
+        *activated,
+        pack_products(products),
+    )

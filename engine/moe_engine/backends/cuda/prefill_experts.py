@@ -60,7 +60,7 @@ class PrefillExperts:
             first, end = pairs.span(group)
             gate_and_up, down = pairs.products(group, parts, results.address)
             gather = pairs.rows_from(first)
-            if inputs.halves or middle.halves:
+            if not int8_gemm.can_fuse(inputs, gate_and_up[0], gate_and_up[-1], middle):
                 gemm.multiply(launch, inputs, gate_and_up, gather=gather)
                 up = pairs.up.slice(0, end - first)
                 activate(launch, up, pairs.gate, up, activation)

@@ -67,6 +67,11 @@ T __shfl_xor_sync(unsigned, T value, int bit) {
     return value;
 }
 
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+    return __shfl_xor_sync(mask, value, (threadIdx.x ^ lane) % 32);
+}
+
 inline bool __any_sync(unsigned, bool own) {
     const Deposit* lanes = exchange({own});
     for (int lane = 0; lane < 32; lane++) own |= lanes[lane][0];
@@ -143,6 +148,22 @@ inline void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         for (int k = 0; k < 4; k++)
             sum += four(lane / 4 * 4 + k, i / 2) * four((lane % 4 * 2 + i % 2) * 4 + k, 2);
         c[i] += sum[0] + sum[1] + sum[2] + sum[3];
+    }
+}
+
+constexpr bool HAS_BFLOATS = true;
+
+inline void multiply_add_bfloats(float* upper, float* lower, const u32 (&a)[2], u32 b) {
+    const Deposit* lanes = exchange({a[0], a[1], b});
+    const int lane = threadIdx.x % 32;
+    auto at = [&](int first, int word, int k) {
+        return from_bits(u32(lanes[first + k / 2][word] >> k % 2 * 16) << 16);
+    };
+    for (int i = 0; i < 4; i++) {
+        float sum = 0;
+        for (int k = 0; k < 8; k++)
+            sum += at(lane / 4 * 4, i / 2, k) * at((lane % 4 * 2 + i % 2) * 4, 2, k);
+        (i / 2 ? lower : upper)[i % 2] += sum;
     }
 }
 

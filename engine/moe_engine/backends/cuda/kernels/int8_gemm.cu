@@ -2,211 +2,50 @@
 // on the CPU, but the groups are summed in one run, and not in the CPU's 16. A row's result does
 // not depend on where in a tile it lies.
 //
-// The f32 work for each group costs more than its integer product, so the design is about that:
+// The f32 work for each group costs more than its integer product, and the two share the ports of
+// the registers. So the design is about that:
 // - An integer sum starts from ROUNDER's bits, which makes it the float ROUNDER + sum for free.
-// - Where two groups share the weights' scale, they take three FMAs, and a fourth for a minimum.
-//   The ROUNDERs then cancel to within half of one code times one code.
-#include "group_pairs.cuh"
+// - Where two groups share the weights' scale, they take three FMAs. The ROUNDERs then cancel to
+//   within half of one code times one code.
+#include "int8_tiles.cuh"
 #include "launches.h"
-#include "rounded.cuh"
 
 using namespace moe;
 
-constexpr int TILE_ROWS = 128, TILE_OUTPUTS = 128;  // of a block, as in int8_gemm.py
-constexpr int WARP_ROWS = 64, WARP_OUTPUTS = 64;
-constexpr int BLOCKS = 2;  // on a multiprocessor
-// What a warp takes between looks at the matrix's end. With runs of 64 the compiler starts so many
-// products at once that it spills registers.
-constexpr int RUN_OUTPUTS = 32;
-constexpr int ROW_WARPS = TILE_ROWS / WARP_ROWS;
-constexpr int THREADS = 32 * ROW_WARPS * TILE_OUTPUTS / WARP_OUTPUTS;
-constexpr int ROW_PARTS = WARP_ROWS / 16, OUTPUT_PARTS = WARP_OUTPUTS / 16;
-
-// Where a line's group lies. One group of eight neighbouring lines covers all the banks.
-MOE_INLINE u32 place(u32 line, u32 group) { return 4 * line + (group ^ (line / 2 % 4)); }
-
-// The output whose weights a line holds. This order gives each lane four neighbouring outputs.
-MOE_INLINE u32 output_of(u32 line) { return (line & ~14u) | (line & 6) << 1 | (line & 8) >> 2; }
-
-// Whether groups 2i and 2i + 1 have one scale and one minimum, and codes large enough for the
-// error of taking them together not to count.
-template <class F>
-constexpr bool PAIRED = F::WEIGHTS == PAIR_DEPTH || F::ID == Q4_K::ID || F::ID == Q5_K::ID ||
-                        F::ID == IQ4_XS::ID || F::ID == IQ3_S::ID || F::ID == IQ3_XXS::ID;
-
-// Whether the bytes for DEPTH weights are copied ahead into shared memory, and how many pieces of
-// 16 they can lie in. The other formats spread them over a large block, and are decoded from L2.
-template <class F>
-constexpr bool SMALL_BLOCKS = F::WEIGHTS == PAIR_DEPTH;
-template <class F>
-constexpr int PIECES = SMALL_BLOCKS<F>     ? (2 * F::BYTES + 30) / 16
-                       : F::ID == Q4_K::ID ? 3
-                       : F::ID == Q5_K::ID ? 5
-                                           : 0;
-
-// DEPTH columns of a tile's activations.
-struct XTile {
-    uint4 codes[TILE_ROWS * 4];  // see `place`
-    Factors factors[2][TILE_ROWS];
-};
-
-// The same of its weights, as signed bytes.
-template <class F>
-struct WTile {
-    static constexpr int SCALES = PAIRED<F> ? 2 : 4;
-    uint4 codes[TILE_OUTPUTS * 4];
-    float4 scales[SCALES][TILE_OUTPUTS / 4],
-        minimums[F::HAS_MINIMUM ? SCALES : 1][F::HAS_MINIMUM ? TILE_OUTPUTS / 4 : 1];  // by output
-    uint4 stored[PIECES<F> ? TILE_OUTPUTS : 1][PIECES<F> | 1];  // the next, as in the file
-};
-
-constexpr int W_TILE_BYTES = 185 * TILE_OUTPUTS;  // enough for Q8_0, which takes the most
-
-// A lane's sums: by 16 rows, 16 outputs, the upper or lower 8 rows, and its four outputs.
-using Sums = float[ROW_PARTS][OUTPUT_PARTS][2][4];
+constexpr int PARTS = 4;  // of 16 rows, and of 16 lines, that a warp multiplies
+constexpr int BAND = 4;   // tiles of rows that run side by side, to share weights in a small L2
 
 // The warps take turns at 16 rows each, so that they share a tile that is not full.
-MOE_INLINE int row_of_part(int part) {
-    return 16 * (part * ROW_WARPS + threadIdx.x / 32 % ROW_WARPS);
-}
+MOE_INLINE int row_of_part(int part) { return 32 * part + 16 * (threadIdx.x / 32 % 2); }
+MOE_INLINE int line_of_part(int part) { return 64 * (threadIdx.x / 64) + 16 * part; }
 
-MOE_INLINE int output_of_part(int part) {
-    return threadIdx.x / 32 / ROW_WARPS * WARP_OUTPUTS + 16 * part;
-}
-
-// Four threads copy each line of a tile. This is the i-th line of this thread's.
-MOE_INLINE u32 copied_line(int i) { return threadIdx.x / 4 + i * (THREADS / 4); }
-
-struct Activations {
-    static constexpr int LINES = 4 * TILE_ROWS / THREADS;
-    const Rounded* x;
-    const u32* starts;  // of each line, in x
-
-    __device__ __forceinline__ void start_copies(XTile& tile, int step) const {
-        const u32 member = threadIdx.x % 4;
-        const uint4* from[LINES];
-#pragma unroll
-        for (int i = 0; i < LINES; i++)
-            from[i] = (const uint4*)(x + (starts[copied_line(i)] + step)) + member;
-#pragma unroll
-        for (int i = 0; i < LINES; i++) {
-            start_copy(&tile.codes[place(copied_line(0), member) + i * THREADS], from[i]);
-            if (member < 2) start_copy(&tile.factors[member][copied_line(i)], from[i] + 4);
-        }
-    }
-};
-
-template <class F>
-struct Weights {
-    static constexpr int LINES = 4 * TILE_OUTPUTS / THREADS, PAIRS = 2 * TILE_OUTPUTS / THREADS;
-    static_assert(PAIRS > 0 && sizeof(WTile<F>) <= W_TILE_BYTES);
-    const u8* aligned;         // to 16 bytes, at or before the tile's first row
-    u32 lead, width, outputs;  // those from the tile's first on
-
-    // Where an output's row begins, from `aligned`.
-    __device__ __forceinline__ u32 start_of(u32 output) const {
-        return lead + output * row_bytes<F>(width);
-    }
-
-    // A thread's lines are a multiple of 16 rows apart, so they are aligned alike. Lines past the
-    // last output keep what they held, and their sums go nowhere.
-    __device__ __forceinline__ void start_copies(WTile<F>& tile, u32 step) const {
-        const u32 output = output_of(copied_line(0)), row = start_of(output);
-        const u32 stride = THREADS / 4 * row_bytes<F>(width);
-#pragma unroll
-        for (u32 base = 0; base < (PIECES<F> ? PIECES<F> : 4); base += 4) {
-            const u32 piece = base + threadIdx.x % 4;
-            u32 at;
-            bool wanted;
-            if constexpr (SMALL_BLOCKS<F>) {
-                const u32 first = row + step * 2 * F::BYTES;
-                at = (first & ~15u) + 16 * piece;
-                wanted = at < first + (step * DEPTH + PAIR_DEPTH < width ? 2 : 1) * F::BYTES;
-            } else if constexpr (PIECES<F> > 0) {
-                // The factors and any high bits, then this step's two pieces of nibbles.
-                const u32 skipped = piece < PIECES<F> - 2 ? 0 : step % 4 * 32;
-                at = row + step / 4 * F::BYTES + 16 * piece + skipped;
-                wanted = piece < PIECES<F>;
-            } else {
-                at = row + row_bytes<F>(step * DEPTH + SPAN) + 64 * piece;
-                wanted = step % 4 == 0 && at < row + row_bytes<F>(width);
-            }
-            const int room = wanted ? outputs - output : 0;
-            const u8* from = aligned + at;
-#pragma unroll
-            for (int i = 0; i < LINES; i++, from += stride) {
-                if (i * THREADS / 4 >= room) continue;
-                if constexpr (PIECES<F> > 0) start_copy(tile.stored[copied_line(i)] + piece, from);
-                else prefetch(from);
-            }
-        }
-    }
-
-    // Past the end of a row this gives the last pair again, which then meets zeros.
-    __device__ __forceinline__ void read_pair(Group (&groups)[2], const WTile<F>& tile, u32 line,
-                                              u32 step, u32 pair) const {
-        const u8* stored = (const u8*)tile.stored[PIECES<F> ? line : 0];
-        const u32 in_span = step % 4 * 4 | 2 * pair;
-        if constexpr (SMALL_BLOCKS<F>) {
-            const u8* blocks = stored + (start_of(output_of(line)) + step * 2 * F::BYTES) % 16;
-            two_groups<F>(groups, blocks, 0, step * DEPTH + PAIR_DEPTH < width ? 2 * pair : 0, 1);
-        } else if constexpr (PIECES<F> > 0) {
-            for (u32 g = 0; g < 2; g++) {
-                Words codes = k_nibbles(stored + 16 * (PIECES<F> - 2), 2 * pair | g);
-                if constexpr (F::ID == Q5_K::ID)
-                    codes = with_high_bits(
-                        codes, bit_field(load_aligned(stored + 16 + 16 * g), in_span / 2, 1));
-                groups[g] = k_group(stored, in_span, codes);
-            }
-        } else {
-            const u8* row = aligned + start_of(min(int(output_of(line)), int(outputs) - 1));
-            two_groups<F>(groups, row, step / 4, in_span, 1);
-        }
-    }
-
-    // A thread takes pairs of groups.
-    __device__ __forceinline__ void decode(WTile<F>& tile, u32 step) const {
-        auto less_zero = [](u32 codes) {
-            return F::ZERO ? (codes + (128 - F::ZERO) * 0x01010101u) ^ 0x80808080 : codes;
-        };
-        auto line_of = [](int i) { return (threadIdx.x + i * THREADS) % TILE_OUTPUTS; };
-        auto pair_of = [](int i) { return (threadIdx.x % THREADS + i * THREADS) / TILE_OUTPUTS; };
-        Group groups[PAIRS][2];
-#pragma unroll
-        for (int i = 0; i < PAIRS; i++) read_pair(groups[i], tile, line_of(i), step, pair_of(i));
-#pragma unroll
-        for (int i = 0; i < 2 * PAIRS; i++) {
-            const u32 line = line_of(i / 2), pair = pair_of(i / 2), g = 2 * pair + i % 2;
-            const Group& w = groups[i / 2][i % 2];
-            const u32* c = w.codes.at;
-            tile.codes[place(line, g)] = {less_zero(c[0]), less_zero(c[1]), less_zero(c[2]),
-                                          less_zero(c[3])};
-            if (PAIRED<F> && i % 2) continue;
-            const u32 run = PAIRED<F> ? pair : g;
-            ((float*)tile.scales[run])[output_of(line)] = w.scale;
-            if (F::HAS_MINIMUM) ((float*)tile.minimums[run])[output_of(line)] = w.minimum;
-        }
-    }
-};
+// A lane's sums: by 16 rows, 16 lines, the upper or lower 8 rows, and its four lines.
+using Sums = float[PARTS][PARTS][2][4];
 
 // ROUNDER's bits. Kernels read them from memory, since the compiler would set up a constant again
 // for each product on some cards, with four more instructions.
 MOE_TABLE uint4 START = {0x4b400000, 0x4b400000, 0x4b400000, 0x4b400000};
 
-// ROUNDER plus the sums of one group, for 16 rows and 8 outputs.
+// ROUNDER plus the sums of one group, for 16 rows and 8 lines.
 MOE_INLINE void group_sums(float (&out)[4], uint4 start, u32 upper, u32 lower, u32 weights) {
     int sums[4] = {int(start.x), int(start.y), int(start.z), int(start.w)};
     multiply_add_bytes(sums, upper, lower, weights);
     for (int i = 0; i < 4; i++) out[i] = from_bits(sums[i]);
 }
 
-// A lane's part of a value for each of the tile's outputs.
-MOE_INLINE void read_own(float (&own)[OUTPUT_PARTS][4], const float4* all) {
+// A lane's part of a value for each of the tile's lines.
+MOE_INLINE void read_own(float (&own)[PARTS][4], const float4* all) {
 #pragma unroll
-    for (int n = 0; n < OUTPUT_PARTS; n++) {
-        const float4 v = all[output_of_part(n) / 4 + threadIdx.x % 4];
+    for (int n = 0; n < PARTS; n++) {
+        const float4 v = (all + (line_of_part(0) / 4 + lane() % 4))[4 * n];
         own[n][0] = v.x, own[n][1] = v.y, own[n][2] = v.z, own[n][3] = v.w;
     }
+}
+
+// Of both pairs, for this lane's row among the upper or the lower 8 of a part.
+MOE_INLINE const Factors* factors_of(const XTile& xs, int part, int lower) {
+    const uint4* own = xs.at + 2 * (row_of_part(0) + lane() / 4);
+    return (const Factors*)(own + 2 * XTile::PLANE + 64 * part + 16 * lower);
 }
 
 // 16 rows of a pair of groups, as a lane needs them.
@@ -215,26 +54,65 @@ struct Part {
     Factors factors[2];
 
     __device__ __forceinline__ Part(const XTile& xs, int part, int pair) {
-        const u32 lane = threadIdx.x % 32, first = row_of_part(part);
-        const uint4* lines = xs.codes + 4 * first;
-        load_matrices(codes, (const u16*)&lines[place(lane % 16, 2 * pair + lane / 16)]);
-        for (int r = 0; r < 2; r++) factors[r] = xs.factors[pair][first + 8 * r + lane / 4];
+        const u32 row = row_of_part(0) + lane() % 16;
+        const uint4* own = xs.at + (2 * row + (lane() / 16 ^ row / 4 % 2));
+        load_matrices(codes, (const u16*)(own + pair * XTile::PLANE + 64 * part));
+        for (int r = 0; r < 2; r++) factors[r] = factors_of(xs, part, r)[pair];
     }
 };
 
-// Takes the weights' minimums times the activations' sums away, for what `add_products` has added.
+// Adds the products of a run, for the warp's first `parts` parts of rows.
 template <class F>
-MOE_INLINE void take_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws, int pair, int g,
-                              int rows, uint4 start) {
-    float minimums[OUTPUT_PARTS][4], x_sums[ROW_PARTS][2];
-    read_own(minimums, ws.minimums[PAIRED<F> ? pair : 2 * pair + g]);
+MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, int run, int parts,
+                             bool has_upper_lines, uint4 start) {
+    const int pair = PAIRED<F> ? run : run / 2, g = PAIRED<F> ? 0 : run % 2;
+    const u32 place = line_of_part(0) + (lane() % 8 ^ lane() / 16 * 12);
+    const uint4* own = ws.codes[lane() / 8 % 2] + place;
+    u32 w[PARTS][4];  // by 8 lines, then by group
 #pragma unroll
-    for (int m = 0; m < ROW_PARTS; m++) {
+    for (int n = 0; n < PARTS; n++)
+        load_matrices(w[n], (const u16*)(own + 2 * TILE * pair + 16 * n));
+    float scales[PARTS][4];
+    read_own(scales, ws.scales[run]);
+#pragma unroll
+    for (int m = 0; m < PARTS; m++) {
+        if (m >= parts) break;
+        const Part x(xs, m, pair);
+#pragma unroll
+        for (int eighth = 0; eighth < 2 * PARTS; eighth++) {
+            // This branch also keeps the compiler from starting more products than fit registers.
+            if (eighth == PARTS && !has_upper_lines) break;
+            const int n = eighth / 2, h = eighth % 2;
+            float one[4], other[4];
+            group_sums(one, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
+            if (PAIRED<F>) group_sums(other, start, x.codes[2], x.codes[3], w[n][2 * h + 1]);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const Factors& f = x.factors[i / 2];
+                const int line = 2 * h + i % 2;
+                const float dot =
+                    PAIRED<F> ? fmaf(other[i], f.scales[1], fmaf(one[i], f.scales[0], f.offset))
+                              : fmaf(one[i], f.scales[g], -ROUNDER * f.scales[g]);
+                float& sum = sums[m][n][i / 2][line];
+                sum = fmaf(scales[n][line], dot, sum);
+            }
+        }
+    }
+}
+
+// Takes the weights' minimums times the activations' sums away, for a run.
+template <class F>
+MOE_INLINE void take_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws, int run, int parts,
+                              uint4 start) {
+    float minimums[PARTS][4], x_sums[PARTS][2];
+    read_own(minimums, ws.minimums[run]);
+#pragma unroll
+    for (int m = 0; m < PARTS; m++) {
         if constexpr (PAIRED<F>) {
-            for (int r = 0; r < 2; r++)
-                x_sums[m][r] = xs.factors[pair][row_of_part(m) + 8 * r + threadIdx.x % 32 / 4].sum;
+            for (int r = 0; r < 2; r++) x_sums[m][r] = joined(factors_of(xs, m, r)[run].sum);
         } else {
-            const Part x(xs, m, pair);
+            const Part x(xs, m, run / 2);
+            const int g = run % 2;
             float ones[4];
             group_sums(ones, start, x.codes[2 * g], x.codes[2 * g + 1], 0x01010101);
             for (int r = 0; r < 2; r++)
@@ -242,181 +120,243 @@ MOE_INLINE void take_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws, i
         }
     }
 #pragma unroll
-    for (int m = 0; m < ROW_PARTS; m++) {
-        if (row_of_part(m) >= rows) break;
+    for (int m = 0; m < PARTS; m++) {
+        if (m >= parts) break;
 #pragma unroll
-        for (int i = 0; i < 8 * OUTPUT_PARTS; i++) {
-            float& sum = sums[m][i / 8][i / 4 % 2][i % 4];
-            sum = fmaf(-minimums[i / 8][i % 4], x_sums[m][i / 4 % 2], sum);
+        for (int i = 0; i < 8 * PARTS; i++) {
+            const int r = i / 4 / PARTS, n = i / 4 % PARTS;
+            sums[m][n][r][i % 4] = fmaf(-minimums[n][i % 4], x_sums[m][r], sums[m][n][r][i % 4]);
         }
     }
 }
 
-// Adds the products of the tiles' pair of groups, or only those of its group `g` if the format is
-// not PAIRED.
+// The same for a whole step. A product's depth is two pairs, by two halves of each split factor.
 template <class F>
-MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, int pair, int g,
-                             int rows, int outputs, uint4 start) {
-    const u32 lane = threadIdx.x % 32;
-    u32 w[OUTPUT_PARTS][4];  // by 8 outputs, then by group
+MOE_INLINE void take_split_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws) {
+    const u32 pair = lane() % 4 / 2, twice_a_half = lane() % 2 ? 0x1010 : 0x3232;
+    u32 minimums[2 * PARTS], x_sums[PARTS][2];
 #pragma unroll
-    for (int n = 0; n < OUTPUT_PARTS; n++) {
-        const uint4* lines = ws.codes + 4 * output_of_part(n);
-        const u32 line = lane % 8 + lane / 16 * 8;
-        load_matrices(w[n], (const u16*)&lines[place(line, 2 * pair + lane / 8 % 2)]);
+    for (int i = 0; i < 2 * PARTS; i++) {
+        const u32* own = ws.split_minimums[line_of_part(0) + (lane() / 4 ^ i % 2 * 12)] + pair;
+        minimums[i] = pick_bytes(own[i / 2 * 32], 0, twice_a_half);
+        x_sums[i / 2][i % 2] = factors_of(xs, i / 2, i % 2)[pair].sum;
     }
-    float scales[OUTPUT_PARTS][4];
-    read_own(scales, ws.scales[PAIRED<F> ? pair : 2 * pair + g]);
 #pragma unroll
-    for (int m = 0; m < ROW_PARTS; m++) {
-        if (row_of_part(m) >= rows) break;
-        const Part x(xs, m, pair);
+    for (int m = 0; m < PARTS; m++) {
 #pragma unroll
-        for (int eighth = 0; eighth < 2 * OUTPUT_PARTS; eighth++) {
-            const int n = eighth / 2, h = eighth % 2;
-            if (eighth && 8 * eighth % RUN_OUTPUTS == 0 && output_of_part(n) >= outputs) break;
-            float one[4], other[4];
-            group_sums(one, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
-            if (PAIRED<F>) group_sums(other, start, x.codes[2], x.codes[3], w[n][2 * h + 1]);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const Factors& f = x.factors[i / 2];
-                const int output = 2 * h + i % 2;
-                const float dot =
-                    PAIRED<F> ? fmaf(other[i], f.scales[1], fmaf(one[i], f.scales[0], f.offset))
-                              : fmaf(one[i], f.scales[g], -ROUNDER * f.scales[g]);
-                float& sum = sums[m][n][i / 2][output];
-                sum = fmaf(scales[n][output], dot, sum);
-            }
+        for (int eighth = 0; eighth < 2 * PARTS; eighth++) {
+            float(&rows)[2][4] = sums[m][eighth / 2];
+            const int line = eighth % 2 * 2;
+            multiply_add_bfloats(rows[0] + line, rows[1] + line, x_sums[m], minimums[eighth]);
         }
     }
-    if constexpr (F::HAS_MINIMUM) take_minimums(sums, xs, ws, pair, g, rows, start);
 }
 
 // The next step's bytes arrive while this one is multiplied, and hold no registers meanwhile.
 template <class F>
 MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activations& x,
-                         const Weights<F>& w, int rows) {
+                         const Weights<F>& w, bool has_upper_lines) {
     const int steps = steps_in(w.width);
+    const int parts = (x.rows + 31 - 16 * int(warp() % 2)) / 32;
     const uint4 start = load_fresh(&START);
-    x.start_copies(xs[0], 0);
     w.start_copies(ws, 0);
+    x.start_copies(xs[0], 0);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         finish_copies();
+        __syncwarp();
+        Group groups[4];
+#pragma unroll
+        for (int g = 0; g < 4; g++) groups[g] = w.read(ws, step, g);
         __syncthreads();
-        w.decode(ws, step);
+        ws.put(groups);
         __syncthreads();
         if (step + 1 < steps) {
-            x.start_copies(xs[~step & 1], step + 1);
             w.start_copies(ws, step + 1);
+            x.start_copies(xs[~step & 1], step + 1);
         }
+        if constexpr (SPLIT_MINIMUMS<F>) take_split_minimums(sums, xs[step & 1], ws);
 #pragma unroll
-        for (int g = 0; g < 4; g += PAIRED<F> ? 2 : 1)
-            add_products<F>(sums, xs[step & 1], ws, g / 2, g % 2, rows, w.outputs, start);
+        for (int run = 0; run < RUNS<F>; run++) {
+            add_products(sums, xs[step & 1], ws, run, parts, has_upper_lines, start);
+            if constexpr (F::HAS_MINIMUM && !SPLIT_MINIMUMS<F>)
+                take_minimums(sums, xs[step & 1], ws, run, parts, start);
+        }
     }
 }
 
-// Rounds activate(gate, up) for two groups, as `round_pair` does. Null `gates` give zeros.
-// It is called 8 times or more, and is long.
-static __device__ __attribute__((noinline)) void activate_pair(Rounded* row, u32 k, float4 first,
-                                                               float4 second, const float* gates,
+// A lane's eight rows, in the tile.
+MOE_INLINE int own_row(int i) { return row_of_part(i / 2) + i % 2 * 8 + lane() / 4; }
+
+MOE_INLINE float4 four(const float (&values)[4]) {
+    return {values[0], values[1], values[2], values[3]};
+}
+
+// to = (adds ? to : 0) + share * result, for a row.
+struct Destination {
+    float* to;
+    float share;
+    bool adds;
+};
+
+// `first` is the lane's first output. All loads come before any store, so that they overlap.
+template <bool ALIGNED>
+MOE_INLINE void store(Sums& sums, const Destination* destinations, int rows, int first,
+                      int outputs) {
+#pragma unroll
+    for (int i = 0; i < 2 * PARTS; i++) {
+        const Destination d = destinations[own_row(i)];
+        const int room = d.adds && own_row(i) < rows ? outputs - first : 0;
+        assume_global(d.to);
+#pragma unroll
+        for (int n = 0; n < PARTS; n++) {
+            const float* from = d.to + first + 16 * n;
+            alignas(16) float rest[4] = {};
+            if (ALIGNED && 16 * n < room) *(float4*)rest = *(const float4*)from;
+            float(&sum)[4] = sums[i / 2][n][i % 2];
+            for (int j = 0; j < 4; j++) {
+                if (!ALIGNED && 16 * n + j < room) rest[j] = from[j];
+                sum[j] = fmaf(d.share, sum[j], rest[j]);
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * PARTS; i++) {
+        float* to = destinations[own_row(i)].to + first;
+        const int room = own_row(i) < rows ? outputs - first : 0;
+        assume_global(to);
+#pragma unroll
+        for (int n = 0; n < PARTS; n++) {
+            const float(&sum)[4] = sums[i / 2][n][i % 2];
+            if (ALIGNED && 16 * n < room) *(float4*)(to + 16 * n) = four(sum);
+            for (int j = 0; j < 4; j++)
+                if (!ALIGNED && 16 * n + j < room) to[16 * n + j] = sum[j];
+        }
+    }
+}
+
+// Rounds activate(gate, up) for two groups, as `round_pair` does, or zeros past the matrix's end.
+// It is called 8 times, and is long.
+static __device__ __attribute__((noinline)) void activate_pair(Rounded* row, u32 k, bool is_inside,
+                                                               float4 gate0, float4 gate1,
+                                                               float4 up0, float4 up1,
                                                                int activation) {
     float4 values[2] = {};
-    if (gates)
+    if (is_inside)
         for (int g = 0; g < 2; g++) {
-            const float4 gate = ((const float4*)(gates + k + g * GROUP))[threadIdx.x % 4];
-            const float4 up = g ? second : first;
+            const float4 gate = g ? gate1 : gate0, up = g ? up1 : up0;
             values[g] = {activate(gate.x, up.x, activation), activate(gate.y, up.y, activation),
                          activate(gate.z, up.z, activation), activate(gate.w, up.w, activation)};
         }
     round_pair(row, k, values);
 }
 
-// out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[source(r)] + bias)
-// With `activated`, `out` is only read, and activated[r] = activate(out[r], weights x + bias).
-//
-// Grid: (band * tiles of outputs, bands, products), where a band is that many tiles of rows. The
-// blocks that run together then share both rows and weights in a small L2 cache.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    int8_gemm(const Rounded* x, const int* gather, int width, int band, int accumulate, float scale,
-              const float* gate, Rounded* activated, int activation,
-              const __grid_constant__ Products products) {
-    __shared__ XTile xs[2];
-    __shared__ u32 starts[TILE_ROWS];
-    __shared__ uint4 ws[W_TILE_BYTES / 16];
-    const Product& product = products.at[blockIdx.z];
-    const int first_row = product.first + (blockIdx.y * band + blockIdx.x % band) * TILE_ROWS;
-    const int first_output = blockIdx.x / band * TILE_OUTPUTS, outputs = product.outputs;
-    const int rows = min(TILE_ROWS, product.end - first_row);
-    if (rows <= 0 || first_output >= outputs) return;
+// A block's share of the products.
+struct Place {
+    int product, first_row, first_output;
 
-    for (int line = threadIdx.x; line < TILE_ROWS; line += THREADS) {
-        const int row = first_row + min(line, rows - 1);
-        starts[line] = (gather ? gather[row] : row) * steps_in(width);
+    // The products' blocks follow each other, and each one's go band by band.
+    __device__ __forceinline__ Place(const Products& products, bool halved) {
+        const int output_bits = halved ? 6 : 7;  // of a tile; a division would cost more
+        u32 block = blockIdx.x, row_tiles, output_tiles;
+        for (product = 0;; product++) {
+            const Product& p = products.at[product];
+            row_tiles = u32(p.end - p.first + TILE - 1) / TILE;
+            output_tiles = ((p.outputs - 1) >> output_bits) + 1;
+            if (block < row_tiles * output_tiles) break;
+            block -= row_tiles * output_tiles;
+        }
+        const u32 band = block / (BAND * output_tiles), in_band = block % (BAND * output_tiles);
+        const u32 height = min(BAND, int(row_tiles - BAND * band));
+        first_row = products.at[product].first + (BAND * band + in_band % height) * TILE;
+        first_output = in_band / height << output_bits;
     }
+};
+
+// Where a result goes in `total`, unless `row` is negative, and its factor there.
+struct Addend {
+    int row;
+    float share;
+};
+
+// With y = weights x[source(r)] + bias:
+//     out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * y
+// or, where r has an addend: total[addend.row] += addend.share * y.
+// With `activated`, the products are gates, each one's up follows `ups` places later and has its
+// format, and activated[r] = activate(the gate's y, the up's y).
+//
+// Grid: a block for each tile of each product. A tile has half as many outputs with `activated`.
+extern "C" __global__ void __launch_bounds__(TILE, 2)
+    int8_gemm(const Rounded* x, const int* gather, int width, int accumulate, float scale,
+              const float* gate, float* total, const Addend* addends, Rounded* activated, int ups,
+              int activation, const __grid_constant__ Products products) {
+    __shared__ XTile xs[2];
+    __shared__ uint4 starts[TILE / 4];
+    __shared__ uint4 ws[W_TILE_BYTES / 16];
+    const Place place(products, activated != nullptr);
+    const Product& product = products.at[place.product];
+    const int rows = min(TILE, product.end - place.first_row), outputs = product.outputs;
+    // The matrix of 32 lines, and the first one's output. Gates and ups take turns.
+    auto matrix_of = [&](int quarter) -> const Product& {
+        return products.at[place.product + quarter % 2 * ups];
+    };
+    auto output_of = [&](int quarter) {
+        return place.first_output + 32 * (activated ? quarter / 2 : quarter);
+    };
+    const int row = place.first_row + min(int(threadIdx.x), rows - 1);  // this thread's to look up
+    auto destination = [&]() -> Destination {
+        if (addends && addends[row].row >= 0)
+            return {total + i64(addends[row].row) * outputs, addends[row].share, true};
+        const float share = gate ? scale * sigmoid(gate[row]) : scale;
+        return {product.out + i64(row) * outputs, share, accumulate != 0};
+    };
+
+    ((u32*)starts)[threadIdx.x % 16 * 8 + threadIdx.x / 16] =
+        (gather ? gather[row] : row) * steps_in(width);
+    if (const Destination d = destination(); d.adds)
+        for (int quarter = 0; quarter < 4; quarter++)
+            prefetch(d.to + min(output_of(quarter), outputs - 1));
     __syncthreads();
     Sums sums = {};
     with_format(product.format, [&](auto f) {
         using F = decltype(f);
         if constexpr (!F::IS_FLOAT) {
-            const u8* first = product.weights + u64(first_output) * row_bytes<F>(width);
+            const int own = warp(), output = min(output_of(own), outputs - 1);
+            const u8* first = matrix_of(own).weights + u64(output) * row_bytes<F>(width);
             assume_global(first);
-            const u32 lead = u64(first) % 16;
-            const Weights<F> weights = {first - lead, lead, u32(width),
-                                        u32(outputs - first_output)};
-            multiply(sums, xs, *(WTile<F>*)ws, {x, starts}, weights, rows);
+            const Weights<F> weights = {first, u32(width), outputs - output};
+            const bool has_upper_lines = output_of(own | 1) < outputs;
+            multiply(sums, xs, *(WTile<F>*)ws, {x, starts, rows}, weights, has_upper_lines);
         }
     });
 
-    const int lane = threadIdx.x % 32;
-    auto own_output = [&](int n) { return first_output + output_of_part(n) + lane % 4 * 4; };
-    if (const float* bias = product.bias) {
 #pragma unroll
-        for (int i = 0; i < 4 * OUTPUT_PARTS; i++) {
-            const float value = bias[min(own_output(i / 4) + i % 4, outputs - 1)];
+    for (int n = 0; n < PARTS; n++) {
+        const int quarter = line_of_part(n) / 32;
+        if (const float* bias = matrix_of(quarter).bias)
 #pragma unroll
-            for (int part = 0; part < 2 * ROW_PARTS; part++)
-                sums[part / 2][i / 4][part % 2][i % 4] += value;
-        }
-    }
+            for (int j = 0; j < 4; j++) {
+                const int output = output_of(quarter) + n % 2 * 16 + lane() % 4 * 4 + j;
+                const float value = bias[min(output, outputs - 1)];
 #pragma unroll
-    for (int part = 0; part < 2 * ROW_PARTS; part++) {
-        if (row_of_part(part / 2) >= rows) break;
-        const int line = row_of_part(part / 2) + part % 2 * 8 + lane / 4, row = first_row + line;
-        float* out = product.out + i64(row) * outputs;
-        auto four = [&](int n) {
-            const float* s = sums[part / 2][n][part % 2];
-            return float4{s[0], s[1], s[2], s[3]};
-        };
-        if (activated) {
-            const int steps = steps_in(outputs);
-#pragma unroll
-            for (int n = 0; n < OUTPUT_PARTS; n += 2) {
-                const int k = first_output + output_of_part(n);
-                Rounded* to =
-                    line < rows && k < steps * DEPTH ? activated + i64(row) * steps : nullptr;
-                activate_pair(to, k, four(n), four(n + 1), to && k < outputs ? out : nullptr,
-                              activation);
+                for (int i = 0; i < 2 * PARTS; i++) sums[i / 2][n][i % 2][j] += value;
             }
-        } else if (line < rows) {
-            const float share = gate ? scale * sigmoid(gate[row]) : scale;
-#pragma unroll
-            for (int n = 0; n < OUTPUT_PARTS; n++) {
-                const int output = own_output(n);
-                if (outputs % 4) {
-#pragma unroll
-                    for (int i = 0; i < 4; i++)
-                        if (output + i < outputs)
-                            out[output + i] = fmaf(share, sums[part / 2][n][part % 2][i],
-                                                   accumulate ? out[output + i] : 0.0f);
-                } else if (output < outputs) {
-                    float4& to = *(float4*)(out + output);
-                    const float4 s = four(n), rest = accumulate ? to : float4{};
-                    to = {fmaf(share, s.x, rest.x), fmaf(share, s.y, rest.y),
-                          fmaf(share, s.z, rest.z), fmaf(share, s.w, rest.w)};
-                }
-            }
-        }
     }
+    const int first = output_of(line_of_part(0) / 32);
+    if (activated) {
+#pragma unroll
+        for (int i = 0; i < 2 * PARTS; i++) {
+            if (row_of_part(i / 2) >= rows) break;
+            Rounded* to = activated + i64(place.first_row + own_row(i)) * steps_in(outputs);
+            auto part = [&](int n) { return four(sums[i / 2][n][i % 2]); };
+            activate_pair(own_row(i) < rows ? to : nullptr, first, first < outputs, part(0),
+                          part(1), part(2), part(3), activation);
+        }
+        return;
+    }
+    Destination* destinations = (Destination*)&xs[steps_in(width) % 2];  // the last step's other
+    destinations[threadIdx.x] = destination();
+    __syncthreads();
+    if (outputs % 4) store<false>(sums, destinations, rows, first + lane() % 4 * 4, outputs);
+    else store<true>(sums, destinations, rows, first + lane() % 4 * 4, outputs);
 }

@@ -94,6 +94,21 @@ MOE_INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800 && !defined(AS_TURING)
+constexpr bool HAS_BFLOATS = true;
+#else
+constexpr bool HAS_BFLOATS = false;
+#endif
+
+// c[16x8] += a[16x8] b[8x8] in bfloat16, where HAS_BFLOATS. A lane has two values of c in each of
+// its `upper` and `lower` rows.
+MOE_INLINE void multiply_add_bfloats(float* upper, float* lower, const u32 (&a)[2], u32 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+        : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
 // c[16x8] += a[16x16] b[16x8] in signed bytes. Lane l holds depths 4 * (l % 4) to the third after:
 // of a's rows l / 4 (`upper`) and l / 4 + 8 (`lower`), and of b's column l / 4. c is as above.
 MOE_INLINE void multiply_add_bytes(int (&c)[4], u32 upper, u32 lower, u32 b) {

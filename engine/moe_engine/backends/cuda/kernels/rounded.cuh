@@ -7,11 +7,19 @@ namespace moe {
 
 constexpr int DEPTH = 4 * GROUP, PAIR_DEPTH = 2 * GROUP;
 
+// Two bfloat16 values that add up to `value`, to 16 bits.
+MOE_INLINE u32 split(float value) {
+    const u32 high = to_bits(value) & 0xffff0000;
+    return high | (to_bits(value - from_bits(high)) + 0x8000) >> 16;
+}
+
+MOE_INLINE float joined(u32 both) { return from_bits(both & 0xffff0000) + from_bits(both << 16); }
+
 // Of two groups of activations.
 struct alignas(16) Factors {
     float scales[2];
     float offset;  // -ROUNDER * (scales[0] + scales[1])
-    float sum;     // of the 32 rounded values
+    u32 sum;       // of the 32 rounded values, split
 };
 
 // DEPTH activations. A row's last one is filled up with zeros.
@@ -42,7 +50,7 @@ MOE_INLINE void round_pair(Rounded* row, u32 k, const float4 (&values)[2]) {
     const int pair = k / PAIR_DEPTH % 2, member = threadIdx.x % 4;
     for (int g = 0; g < 2; g++) ((u32*)&to.codes[2 * pair + g])[member] = words[g];
     const float offset = fmaf(-ROUNDER, scales[0], -ROUNDER * scales[1]);
-    if (member == 0) to.factors[pair] = {{scales[0], scales[1]}, offset, sum};
+    if (member == 0) to.factors[pair] = {{scales[0], scales[1]}, offset, split(sum)};
 }
 
 }  // namespace moe
