@@ -162,8 +162,10 @@ class Cases:
 
         gate_and_up = products("Q4_K", gate, hidden) + products("Q4_K", up, hidden)
         down = products(down_format, results, width)
-        inputs = empty_operand(ops.scratch, x.rows, hidden, [NAMED["Q4_K"]])
-        middle = empty_operand(ops.scratch, pairs, width, [NAMED[down_format]])
+        inputs = empty_operand(ops.scratch, x.rows, hidden, [Matrix(NAMED["Q4_K"], width, hidden)])
+        middle = empty_operand(
+            ops.scratch, pairs, width, [Matrix(NAMED[down_format], hidden, width)]
+        )
         gemm.convert(ops.launch, inputs, x)
         arguments = inputs, gather, gate_and_up, middle, Activation.SWIGLU, down
         return lambda: int8_gemm.feed_forward(ops.launch, *arguments)

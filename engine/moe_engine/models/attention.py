@@ -101,6 +101,7 @@ class SelfAttention:
         if spec.values_from_keys:
             del rows["attn_v"]
         self._q, *self._kv = w.stacked(f"blk.{layer}", "attn_qkv", hidden, **rows)
+        self._inputs = [self._q, *self._kv]  # all the matrices that multiply the input
         self._value_norm = w.constant(np.ones(spec.dim, np.float32)) if spec.value_norm else None
         self._output = w.matrix(f"{name}_output.weight", hidden, queries)
         self._residual_scale = spec.residual_scale
@@ -125,12 +126,12 @@ class SelfAttention:
         )
 
     def __call__(self, ops: Ops, x: Tensor, tile: Tile) -> None:
-        with self._connection(ops, x) as (u, total):
+        with self._connection(ops, x, self._inputs) as (u, total):
             ops.add_linear(total, self._attend(ops, u, tile), self._output, self._residual_scale)
 
     def store_kv(self, ops: Ops, x: Tensor, tile: Tile) -> None:
         """Stores the rows' keys and values for later rows, and attends to nothing."""
-        with self._connection(ops, x) as (u, _):
+        with self._connection(ops, x, self._inputs) as (u, _):
             self._store(ops, u, tile)
 
     def _attend(self, ops: Ops, u: Tensor, tile: Tile) -> Tensor:

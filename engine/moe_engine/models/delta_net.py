@@ -46,12 +46,12 @@ class DeltaNetSpec:
         output = w.matrix(f"{name}.ssm_out.weight", hidden, values)
 
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
-            gated_norm = ops.grouped_norm if self.sigmoid_gate else ops.norm
-            with connection(ops, x) as (u, total):
+            with connection(ops, x, inputs) as (u, total):
                 beta, alpha, qkv, gate = ops.linear(u, *inputs)
                 convolved = ops.convolve(qkv, convolution, tile)
                 mixed = ops.delta_rule(convolved, alpha, beta, rule, tile)
-                ops.add_linear(total, gated_norm(mixed, head_norm, epsilon, gate), output)
+                gated = ops.norm_for([output], mixed, head_norm, epsilon, gate, self.sigmoid_gate)
+                ops.add_linear(total, gated, output)
 
         return mix
 

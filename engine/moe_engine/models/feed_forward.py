@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from moe_engine.experts.layout import Activation, find_experts
+from moe_engine.experts.layout import Activation, SlotPart, find_experts
 from moe_engine.models.builder import Builder, FeedForward
 from moe_engine.models.header import Header
 from moe_engine.ops.base import Ops
+from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Matrix, Routing, Score, Scoring, Tensor
 
 Route = Callable[[Ops, Tensor, Tensor, Tensor], Routing]  # takes the residual, u and the logits
@@ -73,11 +74,12 @@ class ExpertsSpec:
         if self.router.has_matrix:
             router = w.matrix(f"{name}.ffn_gate_inp.weight", count, hidden)
         route = self._route(builder, layer, expert_layer)
+        readers: list[Matrix | SlotPart] = [experts.gate, experts.up, *([router] if router else [])]
 
         def routed(ops: Ops, x: Tensor) -> None:
-            with connection(ops, x) as (u, total):
+            with connection(ops, x, readers) as (u, total):
                 # A lone expert gets all the weight, so any numbers will do as its logits.
-                logits = ops.linear(u, router)[0] if router else Tensor(u.address, u.rows, 1)
+                logits = ops.linear(u, router)[0] if router else Tensor(x.address, x.rows, 1)
                 ops.add_experts(total, u, route(ops, x, u, logits), scale)
 
         if not self.shared_width:
@@ -90,10 +92,16 @@ class ExpertsSpec:
         *shared_inputs, down = dense_matrices(builder, layer, self.shared_width, "_shexp")
 
         def routed_and_shared(ops: Ops, x: Tensor) -> None:
-            with connection(ops, x) as (u, total):
-                logits, *share, gate, up = ops.linear(u, *routers, *shared_inputs)
-                routing = route(ops, x, u, logits)
-                # The shared expert runs while the host plans the routed ones.
+            with connection(ops, x, [*readers, *routers, *shared_inputs]) as (u, total):
+                # The shared expert runs while the host plans the routed ones. A decode step is
+                # better off with one launch for all of u's products.
+                if ops.phase is Phase.DECODE:
+                    logits, *share, gate, up = ops.linear(u, *routers, *shared_inputs)
+                    routing = route(ops, x, u, logits)
+                else:
+                    logits, *share = ops.linear(u, *routers)
+                    routing = route(ops, x, u, logits)
+                    gate, up = ops.linear(u, *shared_inputs)
                 middle = ops.activate(gate, up, self.activation)
                 ops.add_linear(total, middle, down, self.residual_scale, *share)
                 ops.add_experts(total, u, routing, scale)
@@ -117,7 +125,7 @@ class DenseSpec:
         *inputs, down = dense_matrices(builder, layer, self.width)
 
         def dense(ops: Ops, x: Tensor) -> None:
-            with connection(ops, x) as (u, total):
+            with connection(ops, x, inputs) as (u, total):
                 gate, up = ops.linear(u, *inputs)
                 ops.add_linear(total, ops.activate(gate, up, Activation.SWIGLU), down)
 

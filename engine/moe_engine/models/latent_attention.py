@@ -77,13 +77,14 @@ class LatentAttention:
         )
 
     def __call__(self, ops: Ops, x: Tensor, tile: Tile) -> None:
-        with self._connection(ops, x) as (u, total):
+        with self._connection(ops, x, (self._q_down, self._kv)) as (u, total):
             narrow, kv = ops.linear(u, self._q_down, self._kv)
-            (q,) = ops.linear(ops.norm(narrow, self._q_norm, self._layer.epsilon), self._q_up)
+            narrow = ops.norm_for([self._q_up], narrow, self._q_norm, self._layer.epsilon)
+            (q,) = ops.linear(narrow, self._q_up)
             ops.add_linear(total, ops.latent_attention(q, kv, self._layer, tile), self._output)
 
     def store_kv(self, ops: Ops, x: Tensor, tile: Tile) -> None:
         """Stores the rows' latents for later rows, and attends to nothing."""
-        with self._connection(ops, x) as (u, _):
+        with self._connection(ops, x, [self._kv]) as (u, _):
             (kv,) = ops.linear(u, self._kv)
             ops.latent_attention(Tensor(0, x.rows, 0), kv, replace(self._layer, heads=0), tile)

@@ -14,6 +14,7 @@ from moe_engine.models.residual import Connection, Reader
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
 from moe_engine.ops.entries import StreamWeighing
+from moe_engine.ops.operands import Readers
 from moe_engine.ops.tensors import Columns, Tensor
 
 ROWS_AT_ONCE = 1024  # of a prefill: weighing takes two more copies of their streams
@@ -81,7 +82,7 @@ class MixedStreams:
         read = self._reader(f"blk.{layer}.{norm}")
 
         @contextmanager
-        def connect(ops: Ops, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        def connect(ops: Ops, x: Tensor, readers: Readers = ()) -> Iterator[tuple[Tensor, Tensor]]:
             weights = weigh(ops, x)
             own = weights.columns(0, MIXED_STREAMS)
             u, total = read(ops, x, self._previous(x) if self._previous else own)

@@ -38,10 +38,10 @@ class ParallelSpec(ExpertsSpec):
             ops.add(total, ops.norm(dense, after_dense, epsilon))
 
         def parallel(ops: Ops, x: Tensor) -> None:
-            (logits,) = ops.linear(ops.norm(x, before_router, epsilon), router)
-            expert_input = ops.norm(x, before_experts, epsilon)
+            (logits,) = ops.linear(ops.norm_for([router], x, before_router, epsilon), router)
+            expert_input = ops.norm_for([experts.gate, experts.up], x, before_experts, epsilon)
             routing = ops.route(expert_input, logits, expert_layer, scoring)
-            with connection(ops, x) as (u, total):
+            with connection(ops, x, dense_inputs) as (u, total):
                 with ops.scratch:  # it runs while the host plans the routed experts
                     add_dense(ops, total, u)
                 with ops.scratch:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
-from moe_engine.ops.tensors import Tensor
+from moe_engine.ops.operands import Readers
+from moe_engine.ops.tensors import Matrix, Tensor
 
-# `with connection(ops, x) as (u, total)` gives a block its input, and the rows that it adds to.
-Connection = Callable[[Ops, Tensor], AbstractContextManager[tuple[Tensor, Tensor]]]
 Reader = Callable[[Ops, Tensor], Tensor]  # from the residual to the input of a matrix
+
+
+class Connection(Protocol):
+    def __call__(
+        self, ops: Ops, x: Tensor, readers: Readers = ()
+    ) -> AbstractContextManager[tuple[Tensor, Tensor]]:
+        """`with connection(ops, x) as (u, total)` gives a block its input, and the rows that it
+        adds to. A block that only multiplies u names the matrices, as for `Ops.norm_for`."""
 
 
 class Residual(Protocol):
@@ -43,15 +50,23 @@ class PlainResidual:
         return embeddings
 
     def connection(self, layer: int, part: str, norm: str) -> Connection:
-        read = self._reader(f"blk.{layer}.{norm}")
-        return lambda ops, x: nullcontext((read(ops, x), x))
+        weight = self._norm(f"blk.{layer}.{norm}")
+
+        @contextmanager
+        def connect(ops: Ops, x: Tensor, readers: Readers = ()) -> Iterator[tuple[Tensor, Tensor]]:
+            yield ops.norm_for(readers, x, weight, self._epsilon), x
+
+        return connect
 
     def output(self) -> Reader:
         return self._reader("output_norm")
 
     def _reader(self, name: str) -> Reader:
-        weight = self._weights.floats(f"{name}.weight", self._hidden)
+        weight = self._norm(name)
         return lambda ops, x: ops.norm(x, weight, self._epsilon)
+
+    def _norm(self, name: str) -> Matrix:
+        return self._weights.floats(f"{name}.weight", self._hidden)
 
 
 class PostNormResidual(PlainResidual):
@@ -60,16 +75,16 @@ class PostNormResidual(PlainResidual):
 
     def connection(self, layer: int, part: str, norm: str) -> Connection:
         block = f"blk.{layer}"
-        read = self._reader(f"{block}.{norm}")
+        weight = self._norm(f"{block}.{norm}")
         post_norm = self._reader(f"{block}.post_{'attention' if part == 'attn' else 'ffw'}_norm")
         factor = None
         if part == "ffn":
             factor = self._weights.floats(f"{block}.layer_output_scale.weight", 1)
 
         @contextmanager
-        def connect(ops: Ops, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        def connect(ops: Ops, x: Tensor, readers: Readers = ()) -> Iterator[tuple[Tensor, Tensor]]:
             total = ops.zeros(x.rows, x.width)
-            yield read(ops, x), total
+            yield ops.norm_for(readers, x, weight, self._epsilon), total
             ops.add(x, post_norm(ops, total), factor=factor)
 
         return connect

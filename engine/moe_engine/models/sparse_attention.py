@@ -60,6 +60,7 @@ class SparseAttention(SelfAttention):
         name = f"blk.{layer}.indexer"
         self._index_q = w.matrix(f"{name}.q_proj.weight", INDEX_HEADS * INDEX_DIM, builder.hidden)
         self._index_k = w.matrix(f"{name}.k_proj.weight", INDEX_DIM, builder.hidden)
+        self._inputs += self._index_q, self._index_k
         self._indexer = Indexer(
             kept=spec.kept,
             context=spec.context,

@@ -12,6 +12,7 @@ from moe_engine.models.header import Header
 from moe_engine.models.residual import Connection, Reader
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
+from moe_engine.ops.operands import Readers
 from moe_engine.ops.streams import Branch
 from moe_engine.ops.tensors import Tensor
 
@@ -89,7 +90,9 @@ class _Gates:
         return u
 
     @contextmanager
-    def connect(self, ops: Ops, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def connect(
+        self, ops: Ops, x: Tensor, readers: Readers = ()
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         branch = Branch(ops.empty(x.rows, self._hidden), ops.empty(x.rows, self._count))
         yield self.read(ops, x, branch), branch.total
         ops.add_to_streams(x, branch)

@@ -11,6 +11,7 @@ from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.entries import EntryOps
 from moe_engine.ops.indexer import Indexer
+from moe_engine.ops.operands import Readers
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import StreamOps
 from moe_engine.ops.tensors import (
@@ -64,6 +65,19 @@ class Ops(StreamOps, EntryOps):
     @abstractmethod
     def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
         """RMS norm of each run of `weight.width` values, times silu(gate)."""
+
+    def norm_for(
+        self,
+        readers: Readers,
+        x: Tensor,
+        weight: Matrix,
+        epsilon: float,
+        gate: Tensor | None = None,
+        sigmoid_gate: bool = False,
+    ) -> Tensor:
+        """`norm`, or `grouped_norm` for a sigmoid gate. If any `readers` are named, the result may
+        only be multiplied by those, and given to `route`: a device need not keep its floats."""
+        return (self.grouped_norm if sigmoid_gate else self.norm)(x, weight, epsilon, gate)
 
     @abstractmethod
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from moe_engine._native import DELTA_DIM
 from moe_engine.arithmetic import ceil_div
+from moe_engine.experts.layout import SlotPart
 from moe_engine.memory.scratch import Scratch
-from moe_engine.model_file.formats import Format
+from moe_engine.ops.phase import Phase
+from moe_engine.ops.tensors import Matrix, Tensor
 
 # Of the kernels' struct Rounded.
 STEP_VALUES = 64
 STEP_BYTES = 96
+WIDEST_PREPARED = 8192  # `norm_to_operand` has a row in one block's registers
+
+Readers = Sequence[Matrix | SlotPart]  # the matrices that some rows are multiplied by
 
 
 class Operand(NamedTuple):
@@ -24,9 +30,41 @@ class Operand(NamedTuple):
     scales: int  # of the halves: an f32 for each row
 
 
-def empty_operand(scratch: Scratch, rows: int, width: int, formats: Iterable[Format]) -> Operand:
-    """Takes room for the forms that matrices in these formats need."""
-    are_floats = {format.block_weights == 1 for format in formats}
+class Prepared(Tensor):
+    """Rows that exist only as an operand. Their own address is 0."""
+
+    _operand: Operand
+
+    @classmethod
+    def holding(cls, operand: Operand, rows: int) -> Prepared:
+        prepared = cls(0, rows, operand.width)
+        prepared._operand = operand
+        return prepared
+
+    def operand_for(self, readers: Readers) -> Operand:
+        """Has only the forms that these matrices need."""
+        width, rounded, halves, scales = self._operand
+        are_floats = _are_floats(readers)
+        assert all(halves if is_float else rounded for is_float in are_floats), "a new reader"
+        if True not in are_floats:
+            halves = scales = 0
+        return Operand(width, rounded if False in are_floats else 0, halves, scales)
+
+
+def can_prepare(phase: Phase, readers: Readers, x: Tensor, weight: Matrix) -> bool:
+    """Whether a GPU's norm of x goes straight into an operand. In the other phases the CPU may
+    need the floats."""
+    is_known = weight.rows == 1 and weight.width in (x.width, DELTA_DIM)
+    return phase is Phase.PREFILL and bool(readers) and is_known and x.width <= WIDEST_PREPARED
+
+
+def _are_floats(readers: Readers) -> set[bool]:
+    return {reader.format.block_weights == 1 for reader in readers}
+
+
+def empty_operand(scratch: Scratch, rows: int, width: int, readers: Readers) -> Operand:
+    """Takes room for the forms that these matrices need."""
+    are_floats = _are_floats(readers)
     rounded = halves = scales = 0
     if False in are_floats:
         rounded = scratch.take(rows * ceil_div(width, STEP_VALUES) * STEP_BYTES)

@@ -30,7 +30,7 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.indexer import Indexer
-from moe_engine.ops.operands import empty_operand
+from moe_engine.ops.operands import Prepared, Readers, can_prepare, empty_operand
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch
@@ -253,6 +253,20 @@ class GpuCountingOps(CountingOps):
         super().__init__(experts, decode_bytes)
         self._attention_splits = attention_splits
 
+    def norm_for(
+        self,
+        readers: Readers,
+        x: Tensor,
+        weight: Matrix,
+        epsilon: float,
+        gate: Tensor | None = None,
+        sigmoid_gate: bool = False,
+    ) -> Tensor:
+        if not can_prepare(self.phase, readers, x, weight):
+            return super().norm_for(readers, x, weight, epsilon, gate, sigmoid_gate)
+        out = empty_operand(self.scratch, x.rows, x.width, readers)
+        return Prepared.holding(out, x.rows)
+
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         outs = super().linear(x, *matrices)
         self._multiply(x, *matrices)
@@ -301,6 +315,13 @@ class GpuCountingOps(CountingOps):
             self._multiply(latents, layer.from_latent)
         return out
 
+    def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:
+        routing = super().route(u, logits, layer, scoring)
+        if self.phase is not Phase.DECODE:
+            for _ in range(2):
+                self.scratch.take(self.experts.staging_bytes)
+        return routing
+
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         layout = self.experts
         gate, up, down = layout.layers[routing.layer].matrices
@@ -313,15 +334,13 @@ class GpuCountingOps(CountingOps):
         group_pairs = u.rows if layout.dense else max(u.rows, LEAST_GROUP_PAIRS)
         self.empty(group_pairs, width)  # gate products
         self.empty(group_pairs, width)  # up products
-        self.empty(pairs, 2)  # the pairs' order, both ways
-        for _ in range(2):
-            self.scratch.take(layout.staging_bytes)
+        self.empty(1, 5 * pairs + layout.per_layer)  # the tables of `Pairs`
         if self.phase is Phase.SHORT_PREFILL and not layout.dense:
-            self.empty(group_pairs, width)  # activations
             self.empty(pairs, u.width)  # results
         else:
-            empty_operand(self.scratch, u.rows, u.width, [gate.format, up.format])  # inputs
-            empty_operand(self.scratch, group_pairs, width, [down.format])  # activations
+            if not isinstance(u, Prepared):
+                empty_operand(self.scratch, u.rows, u.width, [gate, up])
+            empty_operand(self.scratch, group_pairs, width, [down])  # activations
             self.empty(group_pairs, u.width)  # results
 
     def sample(self, logits: Tensor) -> None:
@@ -335,6 +354,6 @@ class GpuCountingOps(CountingOps):
             self.empty(1, layer.score_floats(tile.rows, self.phase is Phase.DECODE))
 
     def _multiply(self, x: Tensor, *matrices: Matrix) -> None:
-        if self.phase is not Phase.DECODE:
+        if self.phase is not Phase.DECODE and not isinstance(x, Prepared):
             with self.scratch:
-                empty_operand(self.scratch, x.rows, x.width, (m.format for m in matrices))
+                empty_operand(self.scratch, x.rows, x.width, matrices)

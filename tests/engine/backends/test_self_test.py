@@ -159,6 +159,7 @@ def test_each_kernel_counts_in_some_result(tiny_model, monkeypatch):
             for check in checks:
                 list(errors(check, cpu, gpu))
                 first_checks = dict.fromkeys(launch.launched, check) | first_checks
+        del first_checks["list_pairs"]  # without its tables, the products would read at random
         monkeypatch.setattr("moe_engine.backends.cuda.expert_link.TIMEOUT_SECONDS", 0.5)
         for launch.skipped, check in first_checks.items():
             with new_benches() as (cpu, gpu), contextlib.suppress(GpuFault):

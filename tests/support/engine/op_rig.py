@@ -73,7 +73,9 @@ def rig(
     optional=(),
 ):
     """Besides the driver's back ends there is `turing`: a real GPU on that generation's code."""
-    host = SimpleNamespace(layout=SimpleNamespace(used=EXPERTS_USED, layers=[ONE_LAYER]))
+    host = SimpleNamespace(
+        layout=SimpleNamespace(used=EXPERTS_USED, layers=[ONE_LAYER], staging_bytes=0)
+    )
     with contextlib.ExitStack() as stack:
         if backend == "emulated":
             stack.enter_context(emulated_gpu())

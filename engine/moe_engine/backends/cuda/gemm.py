@@ -9,11 +9,47 @@ from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda import int8_gemm
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import STORE, Epilogue, row_threads
+from moe_engine.memory.scratch import Scratch
 from moe_engine.model_file.formats import FORMATS
-from moe_engine.ops.operands import STEP_VALUES, Operand
-from moe_engine.ops.tensors import Tensor
+from moe_engine.ops.operands import STEP_VALUES, Operand, Prepared, Readers, empty_operand
+from moe_engine.ops.tensors import Matrix, Tensor
 
+WARP_NORM_VALUES = 1024  # that a warp of `norm_to_operand` holds
 FLOAT_FORMATS = frozenset(format.id for format in FORMATS.values() if format.block_weights == 1)
+
+
+def operand_of(launch: Launcher, scratch: Scratch, x: Tensor, readers: Readers) -> Operand:
+    """x as these matrices need it: what its norm has prepared, or else a new conversion."""
+    if isinstance(x, Prepared):
+        return x.operand_for(readers)
+    return convert(launch, empty_operand(scratch, x.rows, x.width, readers), x)
+
+
+def normalise(
+    launch: Launcher,
+    out: Operand,
+    x: Tensor,
+    weight: Matrix,
+    epsilon: float,
+    gate: Tensor | None,
+    sigmoid_gate: bool,
+) -> None:
+    """Like `convert`, for the norm of x. It must be one that `can_prepare` accepts."""
+    launch(
+        "norm_to_operand",
+        (x.rows,),
+        32 * ceil_div(x.width, WARP_NORM_VALUES),
+        out.rounded,
+        out.halves,
+        out.scales,
+        x.address,
+        weight.address,
+        gate.address if gate else 0,
+        sigmoid_gate,
+        x.width,
+        weight.width,
+        float(epsilon),
+    )
 
 
 def convert(launch: Launcher, out: Operand, x: Tensor) -> Operand:
@@ -46,10 +82,10 @@ def _multiply_halves(
     launch: Launcher, x: Operand, products: Sequence[Product], epilogue: Epilogue, gather: int
 ) -> None:
     longest = max(p.end - p.first for p in products)
-    widest = max(p.outputs for p in products)
+    output_tiles = sum(ceil_div(p.outputs, GEMM_TILE // 2) for p in products)
     launch(
         "float_gemm",
-        (ceil_div(longest, GEMM_TILE), ceil_div(widest, GEMM_TILE), len(products)),
+        (output_tiles, ceil_div(longest, GEMM_TILE)),
         256,
         x.halves,
         x.scales,

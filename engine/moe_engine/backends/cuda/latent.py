@@ -109,7 +109,7 @@ def _head_products(
             matmul.exact_products(launch, x, batch)
         return
     with ops.scratch:
-        operand = empty_operand(ops.scratch, x.rows, x.width, [matrix.format])
+        operand = empty_operand(ops.scratch, x.rows, x.width, [matrix])
         gemm.convert(launch, operand, x)
         for batch in batches:
             gemm.multiply(launch, operand, batch)

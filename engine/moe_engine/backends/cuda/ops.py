@@ -32,7 +32,7 @@ from moe_engine.experts.layout import Activation
 from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.indexer import Indexer
-from moe_engine.ops.operands import empty_operand
+from moe_engine.ops.operands import Prepared, Readers, can_prepare, empty_operand
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import (
     SOFTMAX,
@@ -81,6 +81,21 @@ class CudaOps(CudaStreamOps):
         )
         return out
 
+    def norm_for(
+        self,
+        readers: Readers,
+        x: Tensor,
+        weight: Matrix,
+        epsilon: float,
+        gate: Tensor | None = None,
+        sigmoid_gate: bool = False,
+    ) -> Tensor:
+        if not can_prepare(self.phase, readers, x, weight):
+            return super().norm_for(readers, x, weight, epsilon, gate, sigmoid_gate)
+        out = empty_operand(self.scratch, x.rows, x.width, readers)
+        gemm.normalise(self.launch, out, x, weight, epsilon, gate, sigmoid_gate)
+        return Prepared.holding(out, x.rows)
+
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         outs = [self.empty(x.rows, m.rows) for m in matrices]
         self._multiply(x, matrices, outs, STORE)
@@ -117,8 +132,8 @@ class CudaOps(CudaStreamOps):
             for m, out in zip(matrices, outs, strict=True)
         ]
         with self.scratch:
-            operand = empty_operand(self.scratch, x.rows, x.width, (m.format for m in matrices))
-            gemm.multiply(launch, gemm.convert(launch, operand, x), products, epilogue)
+            operand = gemm.operand_of(launch, self.scratch, x, matrices)
+            gemm.multiply(launch, operand, products, epilogue)
 
     def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         out = self.empty(gate.rows, gate.width)
@@ -233,6 +248,8 @@ class CudaOps(CudaStreamOps):
             u.width,
             layer,
         )
+        if self.phase is not Phase.DECODE:
+            self._prefill.expect()
         return routing
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:

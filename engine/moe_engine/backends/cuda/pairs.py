@@ -2,57 +2,93 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine._native import Product
+from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.streaming import Parts, group_experts
 from moe_engine.experts.layout import LEAST_GROUP_PAIRS
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Routing, Tensor
 
+ADDED_COLUMNS = 512  # that a warp of `add_group` takes at a time
+ADDING_WARPS = 8
+
 
 class Pairs:
-    """Sorts the pairs, and a pair's place is its rank. Making one waits for the GPU's router."""
+    """Sorts the pairs, and a pair's place is its rank. `chosen` is the routing's choice."""
 
-    def __init__(self, ops: Ops, routing: Routing, rows: int) -> None:
+    def __init__(self, ops: Ops, routing: Routing, chosen: NDArray[np.int32], scale: float) -> None:
+        rows = len(chosen)
         self._memory = ops.memory
         self._routing = routing
+        self._scale = float(scale)
         self._used = ops.experts.used
         self._group_size = ops.experts.group_size
         self._parts = ops.experts.layers[routing.layer].matrices
-        self.chosen = ops.memory.read(routing.experts, np.int32, rows, self._used)
-        self.counts = np.bincount(self.chosen.ravel(), minlength=ops.experts.per_layer)
+        self.chosen = chosen
+        self.counts = np.bincount(chosen.ravel(), minlength=ops.experts.per_layer)
         self.most = rows if ops.experts.dense else max(rows, LEAST_GROUP_PAIRS)  # in a group
         width = self._parts[0].rows
         self.gate = ops.empty(self.most, width)
         self.up = ops.empty(self.most, width)
-        self._rows = ops.scratch.take(8 * self.chosen.size)  # of each place
-        self._places = self._rows + 4 * self.chosen.size  # of each pair
-        self._last: NDArray[np.bool_] = np.zeros(len(self.counts), bool)
-        self._starts: list[int] = []
+        # The tables of `list_pairs`.
+        self._addends = ops.empty(1, 5 * chosen.size + len(self.counts)).address
+        self._rows = self._addends + 8 * chosen.size
+        self._places = self._rows + 4 * chosen.size
+        self._order = self._places + 4 * chosen.size  # the experts' groups follow it
+        self._ranks = np.arange(len(self.counts), dtype=np.int16)  # of each expert
+        self._starts: dict[int, int] = {}
+        self._groups: list[list[int]] = []
 
-    def group(self, elsewhere: list[int]) -> list[list[int]]:
-        """Groups all experts but these, whose pairs get the last places."""
-        self._last[elsewhere] = True
-        counts = np.where(self._last, 0, self.counts).tolist()
-        self._starts = [0, *accumulate(counts)]
-        return group_experts(counts, self._group_size, self.most)
+    def group(self, first: Sequence[int] = (), elsewhere: Sequence[int] = ()) -> list[list[int]]:
+        """Groups the experts in ascending order, apart from two lists of them. One comes `first`,
+        in groups of its own. Those computed `elsewhere` get the last places, and no group."""
+        apart = {*first, *elsewhere}
+        others = [expert for expert in range(len(self.counts)) if expert not in apart]
+        order = [*first, *others, *elsewhere]
+        self._ranks[order] = np.arange(len(order))
+        self._starts = dict(
+            zip(order, accumulate(self.counts[order].tolist(), initial=0), strict=False)
+        )
+        self._groups = [
+            [run[index] for index in group]
+            for run in (list(first), others)
+            for group in group_experts(self.counts[run].tolist(), self._group_size, self.most)
+        ]
+        return self._groups
 
-    def upload(self) -> None:
-        experts = self.chosen.ravel()
-        keys = np.where(self._last[experts], experts + len(self.counts), experts).astype(np.int16)
-        order = keys.argsort(kind="stable")
-        tables = np.empty((2, len(order)), np.int32)
-        tables[0] = order // self._used
-        tables[1, order] = np.arange(len(order))
-        self._memory.write(self._rows, tables)
+    def upload(self, launch: Launcher, with_addends: bool = False) -> None:
+        """Makes the GPU's tables. The pairs that get addends are left out by `add`."""
+        count = self.chosen.size
+        tables = np.zeros(count + len(self.counts), np.int32)
+        tables[:count] = self._ranks.take(self.chosen.ravel()).argsort(kind="stable")
+        for index, group in enumerate(self._groups):
+            tables[count:][group] = index
+        self._memory.write(self._order, tables)
+        launch(
+            "list_pairs",
+            (ceil_div(count, 256),),
+            256,
+            self._rows,
+            self._places,
+            self._addends if with_addends else 0,
+            self._order,
+            self._order + 4 * count,
+            self._routing.experts,
+            self._routing.weights,
+            self._scale,
+            count,
+            self._used,
+        )
 
     def span(self, group: list[int]) -> tuple[int, int]:
-        return self._starts[group[0]], self._starts[group[-1] + 1]
+        return self._starts[group[0]], self._starts[group[-1]] + int(self.counts[group[-1]])
 
     def rows_from(self, place: int) -> int:
         """The address of a list with the row of each place from this one on."""
@@ -62,9 +98,7 @@ class Pairs:
         self, group: list[int], parts: Parts, down: int
     ) -> tuple[list[Product], list[Product]]:
         """A group's products: into `gate` and `up`, then into `down`, each from its first row."""
-        starts = self._starts
-        first = self._starts[group[0]]
-        spans = [(starts[expert] - first, starts[expert + 1] - first) for expert in group]
+        spans = list(pairwise(accumulate(self.counts[group].tolist(), initial=0)))
         outs = self.gate.address, self.up.address, down
         all_biases = parts[3:] or [[0] * len(group)] * 3
         gates, ups, downs = (
@@ -86,16 +120,19 @@ class Pairs:
         )
         return gates + ups, downs
 
-    def add(
-        self, launch: Launcher, total: Tensor, results: Tensor, scale: float, first: int, end: int
-    ) -> None:
+    def add(self, launch: Launcher, total: Tensor, results: Tensor, first: int, end: int) -> None:
         """Adds the results of these places to their rows, in the order of the experts."""
-        weighted = total.address, results.address, self._routing.weights, float(scale)
+        blocks = ceil_div(total.rows, ADDING_WARPS)
+        is_few = blocks < 8 * launch.gpu.multiprocessors
         launch(
             "add_group",
-            (total.rows,),
-            128,
-            *weighted,
+            (blocks, ceil_div(total.width, ADDED_COLUMNS) if is_few else 1),
+            32 * ADDING_WARPS,
+            total.address,
+            results.address,
+            self._routing.weights,
+            self._scale,
+            total.rows,
             total.width,
             self._used,
             self._places,

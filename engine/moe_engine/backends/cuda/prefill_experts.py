@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_engine._native import ONLY_IN_RAM
 from moe_engine.backends.cuda import gemm, int8_gemm
@@ -16,7 +17,7 @@ from moe_engine.backends.cuda.pairs import Pairs
 from moe_engine.backends.cuda.streaming import ExpertStream, Parts
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.prefill_split import MOST_CPU_PAIRS, CpuShare, PrefillSplit
-from moe_engine.memory.base import Memory
+from moe_engine.memory.base import Copy, Memory
 from moe_engine.ops.base import Ops
 from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import SHORT_PREFILL_TOKENS
@@ -32,11 +33,21 @@ class PrefillExperts:
         self._host = host
         self._link = link
         self._stream = ExpertStream(launch.gpu, host, link)
+        self._staging: list[int] = []
+        self._routed = launch.gpu.new_event()
+        self._downward = launch.gpu.new_stream()
         self._cpu_thread = ThreadPoolExecutor(1)
         self._split = PrefillSplit()
         row_bytes = 4 * host.layout.layers[0].up.width
         self._cpu_input = pinned.allocate(SHORT_PREFILL_TOKENS * row_bytes).address
         self._cpu_results = pinned.allocate(MOST_CPU_PAIRS * row_bytes).address
+
+    def expect(self) -> None:
+        """Follows the router's launch. The host and PCIe then work on the experts beside the
+        kernels that come later, which the staging buffers are therefore kept from."""
+        gpu = self._launch.gpu
+        gpu.record(gpu.stream, self._routed)
+        self._staging = self._stream.take_staging(self._ops.scratch)
 
     def add_on_tensor_cores(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         """Uploads every chosen expert. In a long prefill each has rows enough to repay that."""
@@ -44,16 +55,14 @@ class PrefillExperts:
         launch = self._launch
         layer = ops.experts.layers[routing.layer]
         activation = layer.activation
-        pairs = Pairs(ops, routing, u.rows)
-        staging = self._stream.take_staging(ops.scratch)
-        inputs = empty_operand(ops.scratch, u.rows, u.width, [layer.gate.format, layer.up.format])
-        middle = empty_operand(ops.scratch, pairs.most, pairs.up.width, [layer.down.format])
+        pairs = Pairs(ops, routing, self._read_choice(routing, u.rows), scale)
+        inputs = gemm.operand_of(launch, ops.scratch, u, [layer.gate, layer.up])
+        middle = empty_operand(ops.scratch, pairs.most, pairs.up.width, [layer.down])
         results = ops.empty(pairs.most, u.width)
         self._read_ahead(routing.layer, pairs)
 
         def prepare() -> None:
-            pairs.upload()
-            gemm.convert(launch, inputs, u)
+            pairs.upload(launch)
             self._host.seed(routing.layer, pairs.chosen)
 
         def compute(group: list[int], parts: Parts) -> None:
@@ -69,9 +78,9 @@ class PrefillExperts:
                 int8_gemm.feed_forward(
                     launch, inputs, gather, gate_and_up, middle, activation, down
                 )
-            pairs.add(launch, total, results, scale, first, end)
+            pairs.add(launch, total, results, first, end)
 
-        self._stream.run(routing.layer, pairs.group([]), staging, prepare, compute)
+        self._stream.run(routing.layer, pairs.group(), self._staging, prepare, compute)
 
     def add_with_cpu(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         """Shares the experts with the CPU, since a short prefill would mostly wait for PCIe. Both
@@ -82,25 +91,29 @@ class PrefillExperts:
         gpu = self._launch.gpu
         activation = ops.experts.layers[routing.layer].activation
         assert u.rows <= SHORT_PREFILL_TOKENS
-        gpu.copy(gpu.stream, self._cpu_input, u.address, 4 * u.rows * u.width)
-        pairs = Pairs(ops, routing, u.rows)
-        staging = self._stream.take_staging(ops.scratch)
-        middle = ops.empty(*pairs.up[1:])
+        inputs = self._cpu_input, u.address, 4 * u.rows * u.width
+        pairs = Pairs(ops, routing, self._read_choice(routing, u.rows, inputs), scale)
         results = ops.empty(pairs.chosen.size, u.width)
         self._read_ahead(routing.layer, pairs)
 
         def prepare() -> None:
-            pairs.upload()
+            pairs.upload(launch)
             host.seed(routing.layer, pairs.chosen)
 
         def compute(group: list[int], parts: Parts) -> None:
             first, end = pairs.span(group)
             gate_and_up, down = pairs.products(group, parts, results.slice(first, 0).address)
-            exact_products(launch, u, gate_and_up, gather=pairs.rows_from(first))
-            activate(launch, middle.slice(0, end - first), pairs.gate, pairs.up, activation)
-            exact_products(launch, middle, down)
+            gather = pairs.rows_from(first)
+            gate, up = (buffer.slice(0, end - first) for buffer in (pairs.gate, pairs.up))
+            exact_products(launch, u, gate_and_up, gather)
+            activate(launch, up, gate, up, activation)
+            exact_products(launch, up, down)
 
-        share = self._share(routing.layer, pairs)
+        places = np.frombuffer(host.store.places(routing.layer), np.uint8)
+        share = self._share(routing.layer, pairs, places)
+        # The first group needs no upload, and so keeps the GPU busy during that of the second.
+        in_vram = np.flatnonzero((places != 0) & (places != ONLY_IN_RAM) & (pairs.counts > 0))
+        groups = pairs.group(in_vram[: host.layout.group_size].tolist(), share.on_cpu)
         ids = [routing.layer * host.layout.per_layer + expert for expert in share.on_cpu]
         host.store.acquire(ids)
         arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
@@ -109,7 +122,7 @@ class PrefillExperts:
             lambda: (host.compute.compute_some(*arguments), time.perf_counter() - start)
         )
         try:
-            self._stream.run(routing.layer, pairs.group(share.on_cpu), staging, prepare, compute)
+            self._stream.run(routing.layer, groups, self._staging, prepare, compute)
             pcie_seconds = time.perf_counter() - start
         finally:
             work.exception()  # waits
@@ -119,16 +132,25 @@ class PrefillExperts:
         if count:
             last = results.slice(results.rows - count, count)
             gpu.copy(gpu.stream, last.address, self._cpu_results, 4 * count * u.width)
-        pairs.add(launch, total, results, scale, 0, results.rows)
+        pairs.add(launch, total, results, 0, results.rows)
+
+    def _read_choice(self, routing: Routing, rows: int, *copies: Copy) -> NDArray[np.int32]:
+        """Waits for the router, and for no later kernel. Also makes these copies."""
+        gpu = self._launch.gpu
+        chosen = np.empty((rows, self._ops.experts.used), np.int32)
+        gpu.wait(self._downward, self._routed)
+        for copy in (*copies, (chosen.ctypes.data, routing.experts, chosen.nbytes)):
+            gpu.copy(self._downward, *copy)
+        gpu.synchronize(self._downward)
+        return chosen
 
     def _read_ahead(self, layer: int, pairs: Pairs) -> None:
         if not self._link.vram_reader:  # whose reads pass RAM by
             self._host.read_ahead(layer, pairs.counts)
 
-    def _share(self, layer: int, pairs: Pairs) -> CpuShare:
+    def _share(self, layer: int, pairs: Pairs, places: NDArray[np.uint8]) -> CpuShare:
         cache = self._host.cache
         rates = self._link.service.split
-        places = np.frombuffer(self._host.store.places(layer), np.uint8)
         return self._split.share(
             np.where(places == ONLY_IN_RAM, pairs.counts, 0),
             from_disk=int(np.count_nonzero(pairs.counts[places == 0])),

@@ -1,96 +1,129 @@
 // Float matrices times a prefill's rows on the tensor cores. Weights become halves in shared
 // memory, and sums are f32. A row's result does not depend on where in a tile it lies.
+//
+// Most such matrices are routers and gates with few outputs, so the tiles are narrow, and the time
+// goes into reading. The next step's values are on their way while this one's are multiplied.
 #include "formats.h"
 #include "launches.h"
 #include "reduce.cuh"
 
 using namespace moe;
 
-constexpr int TILE = GEMM_TILE;
+constexpr int TILE_ROWS = GEMM_TILE, TILE_OUTPUTS = GEMM_TILE / 2, THREADS = 256;
 constexpr int DEPTH = 64, PITCH = DEPTH + 8;  // the padding spreads rows over the banks
+constexpr int LINES = THREADS / 8;            // copied at once: a thread takes 8 values of one
+constexpr int AHEAD = 3 * DEPTH;              // values that are on their way to L2
 
-// Weights k to k + 15 of a row.
-template <class F>
-MOE_INLINE void decode_group(const u8* row, u32 k, u16* to) {
-    float w[GROUP];
-    struct alignas(16) Stored {
-        typename F::Stored at[GROUP];
-    } stored = *(const Stored*)(row + k * F::BYTES);
-    for (int i = 0; i < GROUP; i++) w[i] = F::value(stored.at[i]);
-    for (int i = 0; i < GROUP; i += 8)
-        *(uint4*)(to + i) = {two_halves(w[i], w[i + 1]), two_halves(w[i + 2], w[i + 3]),
-                             two_halves(w[i + 4], w[i + 5]), two_halves(w[i + 6], w[i + 7])};
+struct Tiles {
+    alignas(16) u16 x[TILE_ROWS][PITCH];
+    alignas(16) u16 w[TILE_OUTPUTS][PITCH];
+};
+
+// A warp has 32 rows by 32 outputs, in parts of 16 by 8.
+using Sums = float[2][4][4];
+MOE_INLINE int warp_row() { return threadIdx.x / 32 % 4 * 32; }
+MOE_INLINE int warp_output() { return threadIdx.x / 128 * 32; }
+
+MOE_INLINE void add_products(Sums& sums, const Tiles& tiles) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += 16) {
+        u32 a[2][4], b[2][4];
+        for (int i = 0; i < 2; i++) {
+            const int output = warp_output() + 16 * i + lane % 8 + lane / 16 * 8;
+            load_matrices(a[i], &tiles.x[warp_row() + 16 * i + lane % 16][k + lane / 16 * 8]);
+            load_matrices(b[i], &tiles.w[output][k + lane / 8 % 2 * 8]);
+        }
+        for (int m = 0; m < 2; m++)
+            for (int n = 0; n < 4; n++)
+                multiply_add(sums[m][n], a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+    }
+}
+
+// `source` gives x's row for each of the tile's. Lines past the last row or output hold zeros.
+template <class F, class Source>
+MOE_INLINE void multiply(Sums& sums, Tiles& tiles, const u16* x, Source source, int rows,
+                         const u8* weights, int outputs, int width) {
+    struct alignas(F::BYTES == 1 ? 8 : 16) Eight {
+        typename F::Stored at[8];
+    };
+    constexpr int X_LINES = TILE_ROWS / LINES, W_LINES = TILE_OUTPUTS / LINES;
+    const int line = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+    int x_rows[X_LINES];
+    for (int i = 0; i < X_LINES; i++) x_rows[i] = source(min(line + i * LINES, rows - 1));
+    uint4 xs[X_LINES];
+    Eight ws[W_LINES];
+    auto read = [&](const auto* eight, int k) {
+        if (threadIdx.x % 4 == 0 && k + AHEAD < width) prefetch(eight + AHEAD / 8);
+        return *eight;
+    };
+    auto load = [&](int k) {
+        for (int i = 0; i < X_LINES; i++) {
+            xs[i] = {};
+            if (k < width && line + i * LINES < rows)
+                xs[i] = read((const uint4*)(x + i64(x_rows[i]) * width + k), k);
+        }
+        for (int i = 0; i < W_LINES; i++) {
+            ws[i] = {};
+            if (k < width && line + i * LINES < outputs)
+                ws[i] = read((const Eight*)weights + ((line + i * LINES) * width + k) / 8, k);
+        }
+    };
+
+    load(column);
+    for (int k = 0; k < width; k += DEPTH) {
+        __syncthreads();
+        for (int i = 0; i < X_LINES; i++) *(uint4*)&tiles.x[line + i * LINES][column] = xs[i];
+        for (int i = 0; i < W_LINES; i++) {
+            auto two = [&](int j) {
+                return two_halves(F::value(ws[i].at[j]), F::value(ws[i].at[j + 1]));
+            };
+            *(uint4*)&tiles.w[line + i * LINES][column] = {two(0), two(2), two(4), two(6)};
+        }
+        load(k + DEPTH + column);
+        __syncthreads();
+        if (warp_row() < rows && warp_output() < outputs) add_products(sums, tiles);
+    }
 }
 
 // out[r] = (accumulate ? out[r] : 0) + scale * sigmoid(gate[r]) * (weights x[source(r)] + bias)
-// Grid: (tiles of rows, tiles of outputs, products). Each of 8 warps takes 64 rows by 32 outputs.
-extern "C" __global__ void __launch_bounds__(256, 2)
+// Grid: (the tiles of outputs of all products, tiles of rows), so that the blocks that run together
+// share their rows.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     float_gemm(const u16* x, const float* x_scales, const int* gather, int width, int accumulate,
                float scale, const float* gate, const __grid_constant__ Products products) {
-    alignas(16) __shared__ u16 xs[TILE][PITCH], ws[TILE][PITCH];
-    const Product& product = products.at[blockIdx.z];
-    const int first_row = product.first + blockIdx.x * TILE, first_output = blockIdx.y * TILE;
-    const int rows = min(TILE, product.end - first_row), outputs = product.outputs;
-    if (rows <= 0 || first_output >= outputs) return;
+    __shared__ Tiles tiles;
+    int index = 0, first_output = blockIdx.x * TILE_OUTPUTS;
+    for (; first_output >= products.at[index].outputs; index++)
+        first_output -= (products.at[index].outputs + TILE_OUTPUTS - 1) & -TILE_OUTPUTS;
+    const Product& product = products.at[index];
+    const int first_row = product.first + blockIdx.y * TILE_ROWS, outputs = product.outputs;
+    const int rows = min(TILE_ROWS, product.end - first_row);
+    if (rows <= 0) return;
     auto source = [&](int row) { return gather ? gather[first_row + row] : first_row + row; };
 
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, m0 = warp / 4 * 64,
-              n0 = warp % 4 * 32;
-    const int line = threadIdx.x / 2, column = threadIdx.x % 2 * 32;  // what this thread loads
-    const u16* x_row = x + i64(source(min(line, rows - 1))) * width;
-    const u8* weights = product.weights;
-    assume_global(weights);
-    float sums[4][4][4] = {};
-
-    for (int k = column; k - column < width; k += DEPTH) {
-        if (k < width) {
-            uint4 values[4];
-            for (int i = 0; i < 4; i++) values[i] = ((const uint4*)(x_row + k))[i];
-            with_format(product.format, [&](auto f) {
-                using F = decltype(f);
-                if constexpr (F::IS_FLOAT) {
-                    const u64 output = min(first_output + line, outputs - 1);
-                    const u8* row = weights + output * row_bytes<F>(width);
-                    decode_group<F>(row, k & ~31u, &ws[line][column]);
-                    decode_group<F>(row, (k & ~31u) | GROUP, &ws[line][column + GROUP]);
-                }
-            });
-            for (int i = 0; i < 4; i++) ((uint4*)&xs[line][column])[i] = values[i];
-        } else {
-            for (int i = 0; i < 4; i++)
-                ((uint4*)&xs[line][column])[i] = ((uint4*)&ws[line][column])[i] = {};
+    Sums sums = {};
+    with_format(product.format, [&](auto f) {
+        using F = decltype(f);
+        if constexpr (F::IS_FLOAT) {
+            const u8* weights = product.weights + u64(first_output) * row_bytes<F>(width);
+            assume_global(weights);
+            multiply<F>(sums, tiles, x, source, rows, weights, outputs - first_output, width);
         }
-        __syncthreads();
-#pragma unroll
-        for (int step = 0; step < DEPTH; step += 16) {
-            if (m0 >= rows || first_output + n0 >= outputs) break;
-            u32 b[2][4];
-            for (int n = 0; n < 2; n++)
-                load_matrices(b[n],
-                              &ws[n0 + 16 * n + lane % 8 + lane / 16 * 8][step + lane / 8 % 2 * 8]);
-#pragma unroll
-            for (int m = 0; m < 4; m++) {
-                if (m0 + 16 * m >= rows) break;
-                u32 a[4];
-                load_matrices(a, &xs[m0 + 16 * m + lane % 16][step + lane / 16 * 8]);
-                for (int n = 0; n < 4; n++)
-                    multiply_add(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
-            }
-        }
-        __syncthreads();
-    }
+    });
 
     const float* bias = product.bias;
+    const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int part = 0; part < 8; part++) {
-        const int row = m0 + 8 * part + lane / 4;
+    for (int part = 0; part < 4; part++) {
+        const int row = warp_row() + 8 * part + lane / 4;
         if (row >= rows) break;
         const float share = gate ? scale * sigmoid(gate[first_row + row]) : scale;
         const float factor = x_scales[source(row)] * share;
         float* to = product.out + i64(first_row + row) * outputs;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const int output = first_output + n0 + i / 2 * 8 + lane % 4 * 2 + i % 2;
+            const int output = first_output + warp_output() + i / 2 * 8 + lane % 4 * 2 + i % 2;
             if (output >= outputs) continue;
             float rest = accumulate ? to[output] : 0.0f;
             if (bias) rest = fmaf(share, bias[output], rest);

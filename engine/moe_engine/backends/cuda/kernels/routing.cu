@@ -125,23 +125,6 @@ extern "C" __global__ void add_results(float* total, const float* results, const
     total[row * hidden + k] = sum;
 }
 
-// For prompts; one block for each row. `places` gives each pair's rank when they are sorted by
-// expert, and `results` holds those from `first` to `end`.
-extern "C" __global__ void add_group(float* total, const float* results, const float* weights,
-                                     float scale, int hidden, int used, const int* places,
-                                     int first, int end) {
-    float4* sums = (float4*)(total + i64(blockIdx.x) * hidden);
-    for (int pair = blockIdx.x * used; pair < (blockIdx.x + 1) * used; pair++) {
-        const int place = places[pair];
-        if (place < first || place >= end) continue;
-        const float w = scale * weights[pair];
-        for (int k = threadIdx.x; k < hidden / 4; k += blockDim.x) {
-            float4 y = ((const float4*)(results + i64(place - first) * hidden))[k], s = sums[k];
-            sums[k] = {fmaf(w, y.x, s.x), fmaf(w, y.y, s.y), fmaf(w, y.z, s.z), fmaf(w, y.w, s.w)};
-        }
-    }
-}
-
 // One thread, ahead of a copy, under an imitated bus limit.
 extern "C" __global__ void pace_copy(Link* link, int downwards, u64 duration_ns) {
     occupy_bus(&link->bus_free_at[downwards], duration_ns);

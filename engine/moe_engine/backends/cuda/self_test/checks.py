@@ -78,6 +78,19 @@ def norm(bench: Bench, width: int, gated: bool) -> Results:
     yield Result(bench.read(out), F32_SUMS)
 
 
+def norm_for_product(
+    bench: Bench, format: Format, width: int, runs: int, gated: bool, sigmoid_gate: bool
+) -> Results:
+    """A prefill's norm, whose floats a GPU does not keep."""
+    ops = bench.ops
+    ops.phase = Phase.PREFILL
+    weight = bench.floats(bench.rng.normal(size=width))
+    matrix = bench.matrix(format, 9, runs * width)
+    gate = bench.normal(3, matrix.width, 4) if gated else None
+    x = ops.norm_for([matrix], bench.normal(3, matrix.width, 50), weight, 1e-6, gate, sigmoid_gate)
+    yield Result(bench.read(ops.linear(x, matrix)[0]), ROUNDED_ACTIVATIONS)
+
+
 def activate(bench: Bench, activation: Activation, has_up: bool) -> Results:
     gate = bench.normal(3, 2304, 4)
     out = bench.ops.activate(gate, bench.normal(3, 2304) if has_up else None, activation)

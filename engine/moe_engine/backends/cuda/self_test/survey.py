@@ -18,6 +18,8 @@ from moe_engine.experts.layout import Activation, ExpertLayout, LayerExperts, Sl
 from moe_engine.model_file.formats import F32
 from moe_engine.models.base import Model
 from moe_engine.ops.indexer import Indexer
+from moe_engine.ops.operands import Readers, can_prepare
+from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch
 from moe_engine.ops.tensors import (
     NO_WINDOW,
@@ -85,6 +87,22 @@ class Survey(EntrySurvey):
     def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
         self.note("norms", checks.norm, weight.width, gate is not None)
         return x
+
+    def norm_for(
+        self,
+        readers: Readers,
+        x: Tensor,
+        weight: Matrix,
+        epsilon: float,
+        gate: Tensor | None = None,
+        sigmoid_gate: bool = False,
+    ) -> Tensor:
+        if can_prepare(Phase.PREFILL, readers, x, weight):
+            runs = min(x.width // weight.width, 4)
+            for format in dict.fromkeys(reader.format for reader in readers):
+                arguments = format, weight.width, runs, gate is not None, sigmoid_gate
+                self.note("norms", checks.norm_for_product, *arguments)
+        return super().norm_for(readers, x, weight, epsilon, gate, sigmoid_gate)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         for format in (matrix.format for matrix in matrices):
