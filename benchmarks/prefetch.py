@@ -1,65 +1,99 @@
-"""Decoding speed with and without prefetch, on a stand-in with scripted routing.
+"""Decoding speed by how many layers prefetch looks ahead, and how right its guesses are.
 
     python -m benchmarks.prefetch laptop --model model.gguf --multiprocessors 16
+    python -m benchmarks.prefetch cpu --model granite.gguf --trained --experts-ram 1000MiB
 
-Every guess is right on a stand-in, so they are spoiled: `--found 1 --wrong 0` suits a trained
-model. One reply is decoded in short turns, with prefetch in every other one.
+Every guess is right on a stand-in, so they are spoiled. The trained starter gives its own, on the
+text of the perplexity test. The depths take short turns in one sequence.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import random
 import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.drafts import PROMPT_TOKENS, TURN_TOKENS, WARM_UP_TOKENS
-from benchmarks.profile.profiles import PROFILES
-from moe_engine.protocol import Sampling
-from tests.support.engine.scheduler_rig import rig
+from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
+from moe_engine.errors import UserError
+from moe_engine.runner.batch import Feed
+from moe_engine.runner.runner import Runner
+from moe_engine.sampling.sampler import Draw
+from moe_gateway.config.sizes import parse_size
+from tests.support.engine.driver import running
+from tests.support.references.llama_recordings import recorded_losses
+
+PROMPT_TOKENS = 256
+TURN_TOKENS = 4
 
 
-def measure(args: argparse.Namespace) -> dict[str, object]:
+def counters(runner: Runner) -> Counter[str]:
+    stats = runner.expert_stats()
+    prefetcher = runner.experts.compute.prefetcher
+    return Counter(
+        nanoseconds=time.perf_counter_ns(),
+        disk_bytes=stats.disk_bytes,
+        misses=stats.disk_hits,
+        right=prefetcher.right,
+        wrong=prefetcher.guesses - prefetcher.right,
+    )
+
+
+def take_turns(runner: Runner, args: argparse.Namespace) -> dict[int, Counter[str]]:
+    prefetcher = runner.experts.compute.prefetcher
+    if not prefetcher.depth:
+        raise UserError("RAM holds all of this model's experts; lower --experts-ram")
+    if args.trained:
+        tokens = itertools.chain.from_iterable(itertools.cycle(recorded_losses()[0]))
+    else:
+        tokens = itertools.cycle(range(runner.model.vocab))
+    while runner.warm():
+        pass
+    sequence = runner.sequences.create()
+    runner.prefill(Feed(sequence, list(itertools.islice(tokens, PROMPT_TOKENS))))
+    totals = {depth: Counter[str]() for depth in args.depths}
+    order = random.Random(0)
+    for _ in range(args.rounds):
+        for depth in order.sample(args.depths, len(args.depths)):
+            prefetcher.depth = depth
+            runner.experts.stop_reading_ahead()
+            before = counters(runner)
+            for token in itertools.islice(tokens, TURN_TOKENS):
+                runner.decode([Feed(sequence, [token])], [Draw()])
+            totals[depth] += counters(runner) - before
+    return totals
+
+
+def measure(args: argparse.Namespace) -> dict[int, dict[str, float]]:
     profile = PROFILES[args.profile]
     settings = {
         "ram_limit": profile.ram,
         "vram_limit": profile.vram,
-        "threads": profile.threads,
+        "experts_ram": args.experts_ram,
+        "experts_vram": args.experts_vram,
+        "threads": args.threads or profile.threads,
         "multiprocessor_limit": args.multiprocessors,
-        "trial_kernels": ("expert_prefetch",),
+        "bus_limit": args.bus_limit,
+        "prefetch_limit": None if args.trained else args.found,
         "draft_tokens": 0,
-        "context": 32_768,
+        "context": 8192,
     }
-    seconds = Counter[bool]()
-    disk_bytes = Counter[bool]()
-    with rig(args.model, None, "cuda" if profile.vram else "cpu", **settings) as r:
-        experts = r.runner.experts
-        prefetcher = experts.compute.prefetcher
-        prefetcher.kept_share = args.found
-        prefetcher.wrong_share = args.wrong
-        while r.runner.warm():
-            pass
-        greedy = Sampling(temperature=0)
-        reply = r.submit(list(range(PROMPT_TOKENS)), 30_000, sampling=greedy, top_logprobs=None)
-        r.run_until(lambda: len(reply.tokens) >= WARM_UP_TOKENS)
-        for enabled in (False, True, True, False) * args.rounds:
-            prefetcher.enabled = enabled
-            disk_bytes[enabled] -= experts.stats().disk_bytes
-            start = time.perf_counter()
-            for _ in range(TURN_TOKENS):
-                r.scheduler.work()
-            seconds[enabled] += time.perf_counter() - start
-            disk_bytes[enabled] += experts.stats().disk_bytes
-    tokens = 2 * args.rounds * TURN_TOKENS
-    results: dict[str, object] = {
-        name: {
-            "tok_s": round(tokens / seconds[enabled], 1),
-            "disk_bytes_per_token": disk_bytes[enabled] // tokens,
+    with running(args.model, "cuda" if profile.vram else "cpu", **settings) as engine:
+        totals = take_turns(engine.runner, args)
+    tokens = args.rounds * TURN_TOKENS
+    return {
+        depth: {
+            "tok_s": round(1e9 * tokens / total["nanoseconds"], 1),
+            "disk_bytes_per_token": total["disk_bytes"] // tokens,
+            "misses_per_token": round(total["misses"] / tokens, 2),
+            "found_share": round(total["right"] / max(total["misses"], 1), 2),
+            "wrong_per_miss": round(total["wrong"] / max(total["misses"], 1), 2),
         }
-        for name, enabled in (("without", False), ("with", True))
+        for depth, total in totals.items()
     }
-    return results | {"gain": round(seconds[False] / seconds[True], 2)}
 
 
 def main() -> None:
@@ -71,11 +105,19 @@ def main() -> None:
     add = parser.add_argument
     add("profile", choices=PROFILES)
     add("--model", type=Path, required=True)
-    add("--found", type=float, default=0.64, help="the share of the guesses that are kept")
-    add("--wrong", type=float, default=0.5, help="wrong reads for each guess, up to 1")
+    add("--trained", action="store_true", help="it is the starter, whose guesses stay unspoiled")
+    add("--depths", type=int, nargs="+", default=[0, 1, 3], help="in layers; 0 is no prefetch")
+    add("--found", type=float, default=FOUND_SHARE, help="the share of the next layer's misses")
+    add("--experts-ram", type=parse_size, help="default: what the profile leaves")
+    add("--experts-vram", type=parse_size)
+    add("--threads", type=int)
     add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
-    add("--rounds", type=int, default=12, help=f"of four turns of {TURN_TOKENS} tokens")
-    print(json.dumps(measure(parser.parse_args()), indent=1))
+    add("--bus-limit", type=parse_size, help="bytes a second, such as 12GB")
+    add("--rounds", type=int, default=64, help=f"of {TURN_TOKENS} tokens for each depth")
+    try:
+        print(json.dumps(measure(parser.parse_args()), indent=1))
+    except UserError as error:
+        parser.exit(1, f"{error}\n")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from benchmarks.profile.company import LONG_PROMPT, prompt_alone, prompt_in_company
 from benchmarks.profile.daemon import Daemon, launch
-from benchmarks.profile.profiles import PROFILES
+from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
 from benchmarks.profile.session import Record, Session
 from moe_engine.model_file.header import read_gguf
 from moe_gateway.ctl.bench.conversation import converse
@@ -47,8 +47,11 @@ class Measurements:
             self.settings["model.context"] = 65_536
         if self.options.multiprocessors:
             self.settings["engine.multiprocessor_limit"] = self.options.multiprocessors
+        file = read_gguf(self.options.model)
+        if "stand-in" in str(file.metadata.get("general.name")):
+            self.settings["engine.prefetch_limit"] = FOUND_SHARE
         self.settings |= dict(self.options.set)
-        self.vocabulary = read_gguf(self.options.model).tensors["token_embd.weight"].shape[0]
+        self.vocabulary = file.tensors["token_embd.weight"].shape[0]
         self._laps = itertools.count(1 + self.options.repeats * REPEAT_SHIFT // TRACE_STEPS)
 
     def all(self) -> None:

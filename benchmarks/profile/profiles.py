@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 MIB = 1 << 20
 GIB = 1 << 30
+FOUND_SHARE = 0.64  # of a large trained model's misses, by the next layer's router run early
 
 
 @dataclass(frozen=True)

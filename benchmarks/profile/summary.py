@@ -9,6 +9,8 @@ from benchmarks.profile.session import Record
 from benchmarks.profile.theirs import SPEEDS
 from moe_gateway.ctl.bench.report import conversation_report, report
 
+ALL_IN_RAM = "6gb"  # which has the VRAM of `laptop`
+
 
 def summary(results: Record) -> Iterator[str]:
     for name, profile in results["profiles"].items():
@@ -32,12 +34,33 @@ def summary(results: Record) -> Iterator[str]:
             yield f"{tokens} tokens: {_brief(figures, '_tok_s', 'prompt_seconds')}"
         for extra in (extra for extra in ("company", "sampling", "idle", "hash") if extra in ours):
             yield f"{extra}: {_brief(ours[extra], '')}"
+        if "alone_seconds" in ours.get("company", {}):
+            yield from _long_prompt(ours["company"], results)
         for throttle, points in ours.get("sweep", {}).items():
             for share, point in points.items():
                 figures = _brief(point, "decode_tok_s", "upload_share", "vram_hit_share", "sha256")
                 yield f"throttle {throttle}, share {share}: {figures}"
         for side in ("ours", "peer"):
             yield from profile.get(side, {}).get("errors", ())
+
+
+def _long_prompt(company: Record, results: Record) -> Iterator[str]:
+    """The long prompt's time beside its disk's, which is its bytes at the disk's ceiling, and its
+    GPU's, which is its time in a profile with the same card and every expert in RAM."""
+    seconds = company["alone_seconds"]
+    if together := company.get("in_company_seconds"):
+        yield f"long prompt in company: loses {1 - seconds / together:.0%} of its speed"
+    if not company.get("disk_bytes"):
+        return
+    ceiling = results.get("ceilings", {}).get("disk")
+    disk = company["disk_bytes"] / ceiling if ceiling else company["disk_seconds"]
+    line = f"long prompt: {seconds:.1f} s; disk {disk:.1f} s"
+    line += f" at its ceiling, busy for {company['disk_seconds']:.1f} s" if ceiling else " busy"
+    in_ram = results["profiles"].get(ALL_IN_RAM, {}).get("ours", {}).get("company", {})
+    if gpu := in_ram.get("alone_seconds"):
+        yield f"{line}; GPU {gpu:.1f} s; {seconds / max(disk, gpu):.2f}x the longer"
+    else:
+        yield f"{line}; for its GPU time, add the profile {ALL_IN_RAM}"
 
 
 def _brief(figures: Record, *endings: str) -> str:

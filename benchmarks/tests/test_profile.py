@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from benchmarks.profile.confined import Confined
+from benchmarks.profile.summary import summary
 from tests.support.paths import ROOT
 
 
@@ -40,6 +41,23 @@ def test_a_profile_that_cannot_start_does_not_lose_the_next(tiny_model, tmp_path
     assert ours["conversation"]["tokens"] == 64 + follow_ups + 11 * 2 - 10
     company = ours["company"]
     assert min(company["longest_pause_seconds"], company["short_first_token_seconds"]) > 0
+
+
+def test_a_long_prompt_is_compared_with_the_longer_of_its_disk_time_and_its_gpu_time():
+    on_disk = {
+        "alone_seconds": 11,
+        "in_company_seconds": 22,
+        "disk_bytes": 20,
+        "disk_seconds": 10.5,
+    }
+    profiles = {"laptop": on_disk, "6gb": {"alone_seconds": 8, "disk_bytes": 0}}
+    results = {"profiles": {name: {"ours": {"company": each}} for name, each in profiles.items()}}
+    lines = list(summary(results | {"ceilings": {"disk": 2}}))
+    assert "long prompt in company: loses 50% of its speed" in lines
+    expected = "11.0 s; disk 10.0 s at its ceiling, busy for 10.5 s; GPU 8.0 s; 1.10x the longer"
+    assert [line for line in lines if line.startswith("long prompt:")] == [
+        f"long prompt: {expected}"
+    ]
 
 
 def test_a_deadline_ends_the_program_and_its_children():

@@ -30,7 +30,8 @@ nanobind_add_module(_native NOMINSIZE thread_pool.cpp reader.cpp merges.cpp
                     bindings/stream_ops.cpp cpu/stream_ops.cpp cpu/index_ops.cpp row_table.cpp
                     bindings/entry_ops.cpp cpu/entry_ops.cpp
                     bindings/experts.cpp bindings/merges.cpp
-                    experts/cache.cpp experts/compute.cpp experts/store.cpp experts/service.cpp)
+                    experts/cache.cpp experts/compute.cpp experts/prefetch.cpp experts/store.cpp
+                    experts/service.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 add_dependencies(_native codebooks)
 

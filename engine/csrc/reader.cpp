@@ -85,8 +85,7 @@ void Reader::cancel(ReadGroup& group) {
 }
 
 bool Reader::has_ended(const ReadGroup& group) {
-    std::lock_guard lock(mutex_);
-    return group.pending == 0;
+    return __atomic_load_n(&group.pending, __ATOMIC_ACQUIRE) == 0;
 }
 
 int Reader::wait(ReadGroup& group) {
@@ -138,7 +137,7 @@ bool Reader::may_start_ahead() const {
 void Reader::retire(const Read& read, int error) {
     if (error) read.group->error = error;
     if (--in_flight_ == 0) busy_seconds_ += now_seconds() - busy_since_;
-    if (--read.group->pending == 0) finished_.notify_all();
+    if (__atomic_sub_fetch(&read.group->pending, 1, __ATOMIC_RELEASE) == 0) finished_.notify_all();
 }
 
 // Each thread that takes a read wakes one more while there is work that may start.

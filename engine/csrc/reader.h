@@ -41,7 +41,7 @@ public:
     int hurry(ReadGroup& group);    // its queued reads become needed; gives its error so far
     void cancel(ReadGroup& group);  // its queued reads ahead fail with ECANCELED; wait for the rest
     int wait(ReadGroup& group);     // gives an errno value, or 0
-    bool has_ended(const ReadGroup& group);
+    static bool has_ended(const ReadGroup& group);  // takes no lock, so it may be polled
     void check(int error) const;
 
     bool direct() const;  // for every file

@@ -23,7 +23,6 @@ from moe_engine.host.file_stamp import FileStamp
 Device = Literal["auto", "cpu", "cuda"]
 KvType = Literal["q8_0", "f16", "f32", "q4_0", "fp4", "tq3"]
 Storage = Literal["auto", "direct", "kvikio"]
-TrialName = Literal["expert_prefetch"]
 UpstreamApi = Literal["auto", "vllm", "sglang", "llamacpp"]
 FinishReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
 
@@ -81,7 +80,7 @@ class EngineSettings(Record, frozen=True, kw_only=True):
     upload_share: float | None = None  # of experts missed in VRAM; None follows measured rates
     bus_limit: float | None = None  # bytes a second; imitates a slower link, for benchmarks
     multiprocessor_limit: int | None = None  # imitates a smaller card, for benchmarks
-    trial_kernels: tuple[TrialName, ...] = ()  # not yet run on a card, so only for benchmarks
+    prefetch_limit: float | None = None  # imitates a trained model's guesses on a stand-in
     upstream: Upstream | None = None
 
 

@@ -47,10 +47,11 @@ static void bind_cache(nb::module_& m) {
         .def("next_step", &ExpertCache::next_step)
         .def(
             "touch",
-            [](ExpertCache& cache, Experts experts, int steps_ago) {
-                for (int expert : experts) cache.touch(expert, steps_ago);
+            [](ExpertCache& cache, Experts experts) {
+                for (int expert : experts) cache.touch(expert);
             },
-            "experts"_a, "steps_ago"_a)
+            "experts"_a)
+        .def("seed", &ExpertCache::seed, "recent"_a)
         .def("prefer", &ExpertCache::prefer, "experts"_a)
         .def("worth_loading", &ExpertCache::worth_loading, "most"_a)
         .def("hold", &ExpertCache::hold, "expert"_a)
@@ -59,7 +60,7 @@ static void bind_cache(nb::module_& m) {
             "spare_holds",
             [](const ExpertCache& cache, int expert) { return cache.spare_holds(expert); },
             "expert"_a)
-        .def("admit", &ExpertCache::admit, "tier"_a, "expert"_a)
+        .def("admit", &ExpertCache::admit, "tier"_a, "expert"_a, "passed"_a = NO_LAYER)
         .def("start_moves", &ExpertCache::start_moves, "bytes_up"_a, "bytes_down"_a)
         .def("finish_moves", &ExpertCache::finish_moves)
         .def("resize", &ExpertCache::resize, "tier"_a, "pool"_a, "slots"_a)
@@ -116,7 +117,8 @@ static void bind_store(nb::module_& m) {
             },
             "layer"_a)
         .def("acquire", &ExpertStore::acquire, "experts"_a)
-        .def("read_ahead", &ExpertStore::read_ahead, "experts"_a, NoGil())
+        .def("read_ahead", &ExpertStore::read_ahead, "experts"_a, "layer"_a, "most"_a, NoGil())
+        .def("stop_reading_ahead", &ExpertStore::stop_reading_ahead, NoGil())
         .def_prop_ro("held_ahead", &ExpertStore::held_ahead)
         .def("release", &ExpertStore::release, "experts"_a, NoGil())
         .def("locate", &locate, "experts"_a, NoGil())
@@ -163,8 +165,9 @@ static void bind_prefetcher(nb::module_& m) {
             },
             "layer"_a, "weights"_a, "format"_a, "rows"_a, "width"_a, "bias"_a, "score"_a,
             "choice_bias"_a)
-        .def_rw("enabled", &Prefetcher::enabled)
+        .def_rw("depth", &Prefetcher::depth)
         .def_ro("guesses", &Prefetcher::guesses)
+        .def_ro("right", &Prefetcher::right)
         .def_rw("kept_share", &Prefetcher::kept_share)
         .def_rw("wrong_share", &Prefetcher::wrong_share);
 }

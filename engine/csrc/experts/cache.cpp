@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <unordered_map>
 
 namespace moe {
 
 // In steps. At 16 and above, a 6 GB card hits less often than under LRU on the benchmark traces.
 constexpr double HALF_LIFE = 8;
+// From 32 to 48 the fewest experts are read, on those traces and on a trained model's routing.
+constexpr double WORTH_HALF_LIFE = 32;
 // A promotion must be twice as hot as what it replaces, or it would not repay its bus time.
 constexpr double PROMOTION_MARGIN = 1;
 constexpr int MOST_WRITTEN_BACK = 64;  // each costs a RAM slot
@@ -20,16 +23,21 @@ constexpr u64 MOST_HELD_AHEAD_BYTES = 1 << 30;
 
 ExpertCache::ExpertCache(const std::vector<int>& pool_of_layer, const std::vector<u64>& slot_bytes,
                          int experts_per_layer, int working_slots)
-    : layers_(pool_of_layer.size()), per_layer_(experts_per_layer), working_slots_(working_slots) {
+    : by_worth_(pool_of_layer.size()),
+      layers_(pool_of_layer.size()),
+      per_layer_(experts_per_layer),
+      working_slots_(working_slots) {
     for (u64 bytes : slot_bytes) pools_.push_back({.slot_bytes = bytes});
-    for (int layer = 0; layer < layers_; layer++)
+    for (int layer = 0; layer < layers_; layer++) {
+        Pool& pool = pools_.at(pool_of_layer[layer]);
+        pool.layers.push_back(layer);
         for (int index = 0; index < experts_per_layer; index++) {
             double heat = unused_heat(entries_.size());
-            Pool& pool = pools_.at(pool_of_layer[layer]);
             pool.experts++;
             pool.at[NOWHERE].insert({heat, int(entries_.size())});
-            entries_.push_back({pool_of_layer[layer], heat});
+            entries_.push_back({pool_of_layer[layer], heat, heat});
         }
+    }
 }
 
 // Unused experts have a fixed order, so a prompt that sweeps through them all keeps replacing the
@@ -77,17 +85,37 @@ void ExpertCache::update(int expert, Change change) {
     Entry& entry = entries_[expert];
     Pool& pool = pools_[entry.pool];
     auto node = pool.at[place(expert)].extract({entry.heat, expert});
+    Ranking& by_worth = by_worth_[expert / per_layer_];
+    if (place(expert) == ONLY_RAM) by_worth.erase({entry.worth, expert});
     change(entry);
+    if (place(expert) == ONLY_RAM) by_worth.insert({entry.worth, expert});
     node.value().first = entry.heat;
     pool.at[place(expert)].insert(std::move(node));
 }
 
 void ExpertCache::next_step() { step_++; }
 
-void ExpertCache::touch(int expert, int steps_ago) {
-    double now = (double(step_) - steps_ago) / HALF_LIFE;
-    update(expert,
-           [&](Entry& e) { e.heat = std::max(e.heat, now) + log2(1 + exp2(-fabs(e.heat - now))); });
+static double log2_of_sum(double a, double b) {
+    return std::max(a, b) + log2(1 + exp2(-fabs(a - b)));
+}
+
+// Each count is in uses at this step.
+void ExpertCache::add_uses(int expert, double for_heat, double for_worth) {
+    update(expert, [&](Entry& e) {
+        e.heat = log2_of_sum(e.heat, step_ / HALF_LIFE + log2(for_heat));
+        e.worth = log2_of_sum(e.worth, step_ / WORTH_HALF_LIFE + log2(for_worth));
+    });
+}
+
+void ExpertCache::seed(const std::vector<std::vector<int>>& recent) {
+    std::unordered_map<int, std::pair<double, double>> uses;
+    for (size_t ago = 0; ago < recent.size(); ago++) {
+        const double for_heat = exp2(-(ago / HALF_LIFE));
+        const double for_worth = exp2(-(ago / WORTH_HALF_LIFE));
+        for (int expert : recent[ago])
+            uses[expert].first += for_heat, uses[expert].second += for_worth;
+    }
+    for (auto [expert, counts] : uses) add_uses(expert, counts.first, counts.second);
 }
 
 void ExpertCache::prefer(const std::vector<int>& experts) {
@@ -97,13 +125,25 @@ void ExpertCache::prefer(const std::vector<int>& experts) {
         heats.at(experts[rank]) = BEST_UNUSED - (BEST_UNUSED - UNUSED) * rank / experts.size();
     for (size_t expert = 0; expert < heats.size(); expert++)
         if (heat(expert) < step_ / HALF_LIFE - STALE_HALF_LIVES)
-            update(expert, [&](Entry& e) { e.heat = heats[expert]; });
+            update(expert, [&](Entry& e) { e.heat = e.worth = heats[expert]; });
 }
 
 int ExpertCache::coldest(const Ranking& ranking) const {
     for (auto [heat, expert] : ranking)
         if (!entries_[expert].holds) return expert;
     return NONE;
+}
+
+// Of the experts that are only in RAM, up to this layer.
+int ExpertCache::least_worth(const Pool& pool, int last_layer) const {
+    int least = NONE;
+    for (int layer : pool.layers) {
+        if (layer > last_layer) break;
+        const int expert = coldest(by_worth_[layer]);
+        if (expert != NONE && (least == NONE || entries_[expert].worth < entries_[least].worth))
+            least = expert;
+    }
+    return least;
 }
 
 int ExpertCache::hottest(const Ranking& ranking) const {
@@ -131,14 +171,15 @@ int ExpertCache::spare_copy(const Pool& pool) const {
 // Whether an expert that leaves VRAM deserves a slot in RAM.
 bool ExpertCache::worth_keeping(const Pool& pool, int expert) const {
     if (!pool.free[RAM].empty() || spare_copy(pool) != NONE) return true;
-    int rival = coldest(pool.at[ONLY_RAM]);
-    return rival != NONE && heat(rival) < heat(expert);
+    int rival = least_worth(pool, layers_);
+    return rival != NONE && entries_[rival].worth < entries_[expert].worth;
 }
 
-int ExpertCache::victim(Tier tier, const Pool& pool) const {
+int ExpertCache::victim(Tier tier, const Pool& pool, int passed) const {
     if (tier == RAM) {
         int expert = spare_copy(pool);
-        if (expert == NONE) expert = coldest(pool.at[ONLY_RAM]);
+        if (expert == NONE) expert = least_worth(pool, passed);
+        if (expert == NONE) expert = least_worth(pool, layers_);
         return expert != NONE ? expert : hottest(pool.at[BOTH]);
     }
     int copied = coldest(pool.at[BOTH]), sole = coldest(pool.at[ONLY_VRAM]);
@@ -147,9 +188,9 @@ int ExpertCache::victim(Tier tier, const Pool& pool) const {
     return copied != NONE && heat(copied) <= pool.cold_line ? copied : NONE;
 }
 
-int ExpertCache::claim(Tier tier, Pool& pool) {
+int ExpertCache::claim(Tier tier, Pool& pool, int passed) {
     if (pool.free[tier].empty()) {
-        int expert = victim(tier, pool);
+        int expert = victim(tier, pool, passed);
         if (expert == NONE) return NO_SLOT;
         drop(tier, expert);
     }
@@ -158,9 +199,9 @@ int ExpertCache::claim(Tier tier, Pool& pool) {
     return slot;
 }
 
-int ExpertCache::admit(Tier tier, int expert) {
+int ExpertCache::admit(Tier tier, int expert, int passed) {
     if (entries_[expert].moving) return NO_SLOT;
-    int slot = claim(tier, pools_[pool_of(expert)]);
+    int slot = claim(tier, pools_[pool_of(expert)], passed);
     if (slot != NO_SLOT) update(expert, [&](Entry& e) { e.slot[tier] = slot; });
     return slot;
 }
@@ -282,6 +323,8 @@ bool ExpertCache::consistent() const {
     for (int expert = 0; expert < int(entries_.size()); expert++) {
         const Entry& e = entries_[expert];
         if (e.holds != e.moving || !pools_[e.pool].at[place(expert)].count({e.heat, expert}))
+            return false;
+        if (by_worth_[expert / per_layer_].count({e.worth, expert}) != (place(expert) == ONLY_RAM))
             return false;
     }
     return true;

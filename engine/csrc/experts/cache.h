@@ -5,6 +5,9 @@
 // room, and are the first to go when it has none, so the tiers turn exclusive as RAM gets short.
 // The exception is VRAM's coldest few, which are written back ahead of time so that an upload can
 // take their slot at once.
+//
+// RAM holds the experts of many more steps than VRAM does, so it evicts by worth: the same count,
+// with a slower decay.
 #pragma once
 #include <set>
 #include <utility>
@@ -16,6 +19,7 @@ namespace moe {
 
 enum Tier { VRAM, RAM };
 constexpr int NO_SLOT = -1;
+constexpr int NO_LAYER = -1;
 
 struct Move {
     int expert;
@@ -40,7 +44,9 @@ public:
     std::vector<u8> places(int layer) const;  // by expert, with bit 1 << tier set where it is
 
     void next_step();
-    void touch(int expert, int steps_ago = 0);
+    void touch(int expert) { add_uses(expert, 1, 1); }
+    // Counts the experts of a prompt's last tokens, the latest first, as if a step had chosen each.
+    void seed(const std::vector<std::vector<int>>& recent);
 
     // Ranks the experts that have not been used lately: these first, and in this order.
     void prefer(const std::vector<int>& experts);
@@ -52,7 +58,8 @@ public:
     int most_ahead(int pool) const { return most_ahead(pools_[pool]); }
 
     // Gives the expert a slot that the caller must fill, or NO_SLOT if nothing can make way.
-    int admit(Tier tier, int expert);
+    // RAM first takes from the layers up to `passed`, which a prompt has no more use for.
+    int admit(Tier tier, int expert, int passed = NO_LAYER);
     void drop(Tier tier, int expert);
 
     // The hottest uncached experts for which RAM has room, at the cost of unused ones at most.
@@ -75,7 +82,7 @@ private:
 
     struct Entry {
         int pool;
-        double heat;  // log2 of the sum of 2^(step / HALF_LIFE) over its uses
+        double heat, worth;  // log2 of the sum of 2^(step / half-life) over its uses
         int slot[2] = {NO_SLOT, NO_SLOT};
         int holds = 0;
         bool moving = false;
@@ -84,7 +91,7 @@ private:
     struct Pool {
         u64 slot_bytes;
         int experts = 0, slots[2] = {};
-        std::vector<int> free[2];
+        std::vector<int> layers, free[2];
         Ranking at[4];                 // by Place
         double cold_line = -INFINITY;  // VRAM's experts up to this heat keep a copy in RAM
     };
@@ -98,17 +105,20 @@ private:
     Place place(int expert) const;
     template <class Change>
     void update(int expert, Change change);
+    void add_uses(int expert, double for_heat, double for_worth);
     int coldest(const Ranking& ranking) const;
+    int least_worth(const Pool& pool, int last_layer) const;
     int hottest(const Ranking& ranking) const;
     std::vector<int> cold_end(const Pool& pool, int count) const;
     int spare_copy(const Pool& pool) const;
     bool worth_keeping(const Pool& pool, int expert) const;
-    int victim(Tier tier, const Pool& pool) const;
-    int claim(Tier tier, Pool& pool);
+    int victim(Tier tier, const Pool& pool, int passed = NO_LAYER) const;
+    int claim(Tier tier, Pool& pool, int passed = NO_LAYER);
     bool start_move(int expert, Tier to);
 
     std::vector<Entry> entries_;
     std::vector<Pool> pools_;
+    std::vector<Ranking> by_worth_;  // of each layer's experts that are only in RAM
     std::vector<Move> moves_;
     int layers_, per_layer_, working_slots_;
     u64 step_ = 0;

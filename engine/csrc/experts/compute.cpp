@@ -11,6 +11,8 @@ namespace moe {
 
 constexpr int WAVE_EXPERTS = 16;  // computed together, while the next wave is read
 constexpr int WAVE_PAIRS = 512;   // bounds the buffers, unless one expert has more
+// About one expert's read. Waking from a sleep would add some 30 us to each miss.
+constexpr double READ_SPIN_SECONDS = 0.002;
 
 template <class T>
 static T* at_least(std::vector<T>& buffer, size_t size) {
@@ -94,7 +96,7 @@ void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, c
         auto next_lease = std::make_unique<Lease>(store_, experts_of(next));
         if (decoding && next.empty()) {  // all that was guessed for this layer has been acquired
             prefetcher.note_input(u, rows, hidden);
-            prefetcher.guess_after(layer);
+            prefetcher.guess_after(layer, experts_of(choices_.all));
         }
         std::span<const int> pairs(wave.front().pairs.begin(), wave.back().pairs.end());
         float* results = at_least(results_, pairs.size() * hidden);
@@ -133,6 +135,7 @@ void ExpertCompute::compute(std::span<const Choice> choices, float* out) {
     }
     run(ready);
     for (const Work& work : late) {
+        spin_until([&] { return store_.has_arrived(work.choice->expert); }, READ_SPIN_SECONDS);
         store_.await(work.choice->expert);
         run({work});
     }

@@ -86,7 +86,7 @@ void ExpertService::serve_layer() {
     compute_.prefetcher.note_input(activations_of(&box_), rows_, hidden);
     write_ticket(box_.planned, ticket_);
     if (!on_cpu.empty()) compute(on_cpu, hidden);
-    compute_.prefetcher.guess_after(layer);
+    compute_.prefetcher.guess_after(layer, experts_of(choices_.all));
     // Reranking takes microseconds, so it waits until the GPU has its answers.
     for (const Choice& choice : choices_.all) store_.cache.touch(choice.expert);
 }

@@ -45,7 +45,7 @@ Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
 
 bool ExpertStore::cached(int expert) const {
     if (!loading_[expert]) return has_slot(expert);
-    return reader_.has_ended(reads_[expert]) && !reads_[expert].error;
+    return has_arrived(expert) && !reads_[expert].error;
 }
 
 std::vector<u8> ExpertStore::places(int layer) const {
@@ -59,7 +59,7 @@ void ExpertStore::count_hit(int expert) {
     uses[expert]++;
     if (tracing) journal.push_back(expert);
     if (cache.slot(VRAM, expert) != NO_SLOT) hits.vram++;
-    else if (cached(expert)) hits.ram++;
+    else if (!is_missing(expert)) hits.ram++;
     else hits.disk++;
 }
 
@@ -67,18 +67,20 @@ void ExpertStore::acquire(const std::vector<int>& experts) {
     for (int expert : experts) {
         cache.hold(expert);
         ReadGroup& reads = reads_[expert];
-        if (ahead_[expert] == HELD && (reader_.hurry(reads) || reader_.has_ended(reads)))
+        if (ahead_[expert] == HELD && (reader_.hurry(reads) || has_arrived(expert)))
             settle(expert);  // so one that has failed or was cancelled is read again
         end_ahead(expert);
     }
     for (int expert : experts) {
         if (has_slot(expert)) continue;
-        if (cache.admit(RAM, expert) == NO_SLOT) {
+        const bool is_swept = expert / experts_per_layer == sweep_layer_;
+        if (cache.admit(RAM, expert, is_swept ? sweep_layer_ - 1 : NO_LAYER) == NO_SLOT) {
             release(experts);
             throw std::logic_error("more experts are held than RAM has slots");
         }
         start_read(expert, NEEDED);
     }
+    if (is_sweeping()) continue_ahead();
 }
 
 void ExpertStore::start_read(int expert, Urgency urgency) {
@@ -107,16 +109,23 @@ void ExpertStore::release(const std::vector<int>& experts) {
     for (int expert : experts) settle(expert), cache.release(expert);
 }
 
-void ExpertStore::read_ahead(const std::vector<int>& experts) {
+void ExpertStore::read_ahead(const std::vector<int>& experts, int layer, int most) {
     for (int expert : cancel_all_but(experts)) settle(expert), end_ahead(expert);
+    sweep_layer_ = layer, most_held_ = most;
     expect(experts, AHEAD);
+}
+
+void ExpertStore::stop_reading_ahead() {
+    read_ahead({}, NO_LAYER, 0);
+    borrowed_ = 0;
 }
 
 void ExpertStore::read_guesses(std::vector<int> experts) {
     for (int expert : cancel_all_but(experts)) {
-        if (reader_.has_ended(reads_[expert])) settle(expert), end_ahead(expert);
+        if (has_arrived(expert)) settle(expert), end_ahead(expert);
         else experts.push_back(expert);  // it stays held until a later call
     }
+    sweep_layer_ = NO_LAYER, most_held_ = experts.size();
     expect(std::move(experts), GUESS);
 }
 
@@ -145,17 +154,21 @@ void ExpertStore::expect(std::vector<int> experts, Urgency urgency) {
 
 int ExpertStore::held_ahead() const { return std::reduce(held_ahead_.begin(), held_ahead_.end()); }
 
-// Starts the next reads ahead. They never take the slot of another expert that is expected.
+// Starts the next reads ahead. They never take the slot of another expert that is expected. A
+// sweep borrows the slots that it holds from all layers, and then takes only from those that it has
+// passed, since it would have to read a later layer's experts again.
 void ExpertStore::continue_ahead() {
-    if (next_expected_ == expected_.size()) return;
+    if (next_expected_ == expected_.size() || held_ahead() >= most_held_) return;
     std::vector<int> spared = expected_;
     std::erase_if(spared, [&](int expert) { return ahead_[expert] != EXPECTED; });
     for (int expert : spared) cache.hold(expert);
     for (; next_expected_ < expected_.size(); next_expected_++) {
         const int expert = expected_[next_expected_], pool = cache.pool_of(expert);
         if (ahead_[expert] != EXPECTED || has_slot(expert)) continue;
-        if (held_ahead_[pool] >= cache.most_ahead(pool) || cache.admit(RAM, expert) == NO_SLOT)
-            break;
+        const int held = held_ahead();
+        if (held >= most_held_ || held_ahead_[pool] >= cache.most_ahead(pool)) break;
+        if (cache.admit(RAM, expert, held < borrowed_ ? sweep_layer_ : NO_LAYER) == NO_SLOT) break;
+        if (is_sweeping()) borrowed_ = std::max(borrowed_, held + 1);
         ahead_[expert] = HELD;
         held_ahead_[pool]++;
         cache.hold(expert);
@@ -201,7 +214,7 @@ void ExpertStore::grow(Tier tier, int pool, const std::vector<SlotAddress>& adde
 }
 
 std::vector<Copy> ExpertStore::shrink(Tier tier, int pool, int slots) {
-    if (tier == RAM) read_ahead({});  // slots are about to move
+    if (tier == RAM) stop_reading_ahead();  // slots are about to move
     std::vector<Copy> needed = copies(cache.resize(tier, pool, slots));
     slots_[pool][tier].resize(slots);
     return needed;

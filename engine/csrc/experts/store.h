@@ -40,7 +40,7 @@ class ExpertStore {
 public:
     ExpertStore(Reader& reader, std::vector<LayerLayout> layers, const std::vector<u64>& slot_bytes,
                 int experts_per_layer, int working_slots);
-    ~ExpertStore() { read_ahead({}); }
+    ~ExpertStore() { stop_reading_ahead(); }
 
     ExpertCache cache;
     Hits hits;
@@ -56,19 +56,23 @@ public:
 
     // Whether its bytes are in a tier. One that is still on its way has a slot, but is not cached.
     bool cached(int expert) const;
+    // Whether it would be in neither tier without reading ahead.
+    bool is_missing(int expert) const { return ahead_[expert] == HELD || !has_slot(expert); }
     std::vector<u8> places(int layer) const;  // the cache's, without those on their way
-    void count_hit(int expert);  // where decoding found it
+    void count_hit(int expert);               // where decoding found it
 
     // Holds these experts, and starts to read those that are in neither tier.
     void acquire(const std::vector<int>& experts);
     bool loading(int expert) const { return loading_[expert]; }
+    bool has_arrived(int expert) const { return Reader::has_ended(reads_[expert]); }  // or failed
     void await(int expert);  // throws ReadError
     void release(const std::vector<int>& experts);
 
-    // Says which experts will be acquired next, in order, in place of what was said before. Those
-    // on disk are read while nothing else needs the disk, as far as RAM has room, and are held until
-    // they are acquired. A read that has failed by then is tried again.
-    void read_ahead(const std::vector<int>& experts);
+    // Says which experts a prompt at this layer will acquire next, in order, in place of what was
+    // said before. Those on disk are read while nothing else needs the disk, and are held until they
+    // are acquired: `most` at a time, if RAM has room. A read that has failed by then is tried again.
+    void read_ahead(const std::vector<int>& experts, int layer, int most);
+    void stop_reading_ahead();
     bool is_sweeping() const { return ahead_urgency_ == AHEAD && !expected_.empty(); }
     // The same for a decode step's guesses. It waits for no read.
     void read_guesses(std::vector<int> experts);
@@ -103,6 +107,8 @@ private:
     std::vector<int> expected_;  // as given to `read_ahead`
     size_t next_expected_ = 0;
     Urgency ahead_urgency_ = AHEAD;
+    int sweep_layer_ = NO_LAYER, most_held_ = 0;  // as given to `read_ahead`
+    int borrowed_ = 0;                            // the most that this sweep has held ahead
     std::vector<int> held_ahead_;  // how many, by pool
 };
 

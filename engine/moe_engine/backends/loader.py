@@ -49,7 +49,7 @@ from moe_engine.runner.memory_plan import (
     decode_scratch_bytes,
 )
 from moe_engine.runner.ngram_rows import NgramRows
-from moe_engine.runner.prefetch_routers import enable_prefetch
+from moe_engine.runner.prefetch_routers import CPU_DEPTH, GPU_DEPTH, enable_prefetch
 from moe_engine.runner.runner import Runner
 from moe_engine.runner.spill import NO_SPILL, Spill
 
@@ -149,7 +149,7 @@ class _Loader:
         plan = start.memory
         experts = self._experts(on_gpu=False)
         ram = self._ram_arena(HostMemory(), plan.ram)
-        self._lend_ram(ram, experts)
+        self._lend_ram(plan, ram, experts)
         self._load_trunk(ram, experts)
         scratch = Scratch(ram, decode_scratch_bytes(model, CPU_PACING))
         ops = CpuOps(ram.memory, scratch, experts, self.kv)
@@ -178,7 +178,7 @@ class _Loader:
         ngrams = self._ngrams(plan, ram, experts)
         runner = setup.runner(experts, embeddings, ngrams, ram, plan.context, spilled)
         self.progress("setting up the expert tiers", 0.0)
-        self._lend_ram(ram, experts, setup.settle)  # only now, since pinned RAM may be capped
+        self._lend_ram(plan, ram, experts, setup.settle)  # only now: pinned RAM may be capped
         ram.refill()
         setup.vram.refill()
         awaited = vram_to_end_spill(plan, self.settings, self._gpu.total_bytes())
@@ -220,13 +220,17 @@ class _Loader:
         return arena
 
     def _lend_ram(
-        self, ram: Arena, experts: HostExperts, settle: Callable[[], None] = lambda: None
+        self,
+        plan: MemoryPlan,
+        ram: Arena,
+        experts: HostExperts,
+        settle: Callable[[], None] = lambda: None,
     ) -> None:
         pools = self.model.experts.pools
         cap = self.settings.experts_ram
         ram.lender = ExpertTier(experts.store, _native.Tier.RAM, pools, ram.memory, cap, settle)
-        if "expert_prefetch" in self.settings.trial_kernels:
-            enable_prefetch(self.model, experts, ram)
+        if "prefetch" in plan.ram_needs:
+            enable_prefetch(self.model, experts, ram, GPU_DEPTH if plan.vram else CPU_DEPTH)
 
     def _load_trunk(
         self,

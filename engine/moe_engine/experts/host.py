@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 from moe_engine import _native
 from moe_engine.experts.layout import ExpertLayout
 from moe_engine.experts.learning import LearnedSuite
+from moe_engine.experts.read_ahead import ReadAhead
 from moe_engine.experts.tracing import Tracer
 from moe_engine.model_file.reader import Disk
 from moe_engine.protocol import EngineSettings, ExpertStats
 
-SEEDING_TOKENS = 16
-# A chunk that needs this part of a layer's experts will need most of the next layers' too. Below
-# it, guesses would displace cached experts for little.
-SWEEPING_SHARE = 0.75
-LAYERS_AHEAD = 2  # since attention layers take longer than the others
+SEEDING_TOKENS = 128  # four half-lives of an expert's worth in RAM
+SPOILED_WRONG_SHARE = 0.5  # wrong guesses for each miss, under `engine.prefetch_limit`
 
 
 class HostExperts:
@@ -32,7 +30,6 @@ class HostExperts:
         prefill_layers: int = 0,
     ) -> None:
         self.layout = layout
-        self._prefill_layers = prefill_layers
         self.disk = disk
         self._settings = settings
         self._auto_threads = auto_threads
@@ -40,6 +37,10 @@ class HostExperts:
         self.store = layout.create_store(disk.reader)
         self.cache = self.store.cache
         self.compute = _native.ExpertCompute(self.cpu, self.store, layout.used, layout.required)
+        if settings.prefetch_limit is not None:
+            self.compute.prefetcher.kept_share = settings.prefetch_limit
+            self.compute.prefetcher.wrong_share = SPOILED_WRONG_SHARE
+        self._read_ahead = ReadAhead(layout, self.store, disk.reader, prefill_layers)
         self.tracer = Tracer(layout, self.store)
         self._learned = learned
         self._prefer(settings.suite)
@@ -62,22 +63,15 @@ class HostExperts:
         """Lets the end of a prompt, and only the end, count as recent use."""
         recent = (chosen[: -SEEDING_TOKENS - 1 : -1] + layer * self.layout.per_layer).tolist()
         self.tracer.sweep(layer, chosen, recent)
-        for steps_ago, experts in enumerate(recent):
-            self.cache.touch(experts, steps_ago)
+        self.cache.seed(recent)
 
     def read_ahead(self, layer: int, counts: NDArray[np.intp]) -> None:
         """Keeps the disk busy for a prefill that has routed this many rows to each of a layer's
         experts. Guesses for this layer that it does not need are cancelled."""
-        per_layer = self.layout.per_layer
-        needed = np.flatnonzero(counts) + layer * per_layer
-        expected: list[int] = []
-        if layer < self._prefill_layers and len(needed) >= SWEEPING_SHARE * per_layer:
-            end = min(layer + 1 + LAYERS_AHEAD, self._prefill_layers)
-            expected = [*needed.tolist(), *range((layer + 1) * per_layer, end * per_layer)]
-        self.store.read_ahead(expected)
+        self._read_ahead.advance(layer, counts)
 
     def stop_reading_ahead(self) -> None:
-        self.store.read_ahead([])
+        self._read_ahead.stop()
 
     def warm(self) -> bool:
         """Fills some free slots. False when there was nothing left to do."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from moe_engine import _native
 from moe_engine.experts.layout import MOVING_EXPERTS
 from moe_engine.experts.numbering import ExpertNumbering
+from moe_engine.experts.read_ahead import LEAST_LEAD
 from moe_engine.protocol import ExpertShape, Step, Sweep
 
 VRAM = _native.Tier.VRAM
@@ -71,39 +72,39 @@ class Simulation:
         for layer, group in itertools.groupby(experts, lambda e: e // self._shape.per_layer):
             chosen = self._numbering.to_cache(group)
             in_ram = [e for e in chosen if cache.slot(VRAM, e) < 0 <= cache.slot(RAM, e)]
-            read = self._acquire_for_step(layer, chosen)
+            read = self._acquire(chosen)
             tally.vram_hits += len(chosen) - len(in_ram) - read
             tally.ram_hits += len(in_ram)
             tally.disk_hits += read
             tally.decode_disk_bytes += read * self._shape.expert_bytes[layer]
             for expert in in_ram:
                 cache.admit(VRAM, expert)
-            cache.touch(chosen, 0)
+            cache.touch(chosen)
             self._release(chosen)
 
     def _sweep(self, sweep: Sweep) -> None:
-        for steps_ago, experts in enumerate(sweep.recent):
-            self._cache.touch(self._numbering.to_cache(experts), steps_ago)
+        self._cache.seed([self._numbering.to_cache(experts) for experts in sweep.recent])
         first = sweep.layer * self._shape.per_layer
-        size = self._shape.working_slots
+        size = min(self._shape.working_slots, LEAST_LEAD)
         chosen = [first + index for index, count in enumerate(sweep.counts) if count]
-        needed = self._numbering.to_cache(chosen)
-        for start in range(0, len(needed), size):
-            read = self._acquire(group := needed[start : start + size])
+        absent = list(filter(self._is_absent, self._numbering.to_cache(chosen)))
+        for start in range(0, len(absent), size):
+            group = absent[start : start + size]
+            read = self._acquire(group, passed=group[0] // self._shape.per_layer)
             self.tally.prompt_disk_bytes += read * self._shape.expert_bytes[sweep.layer]
             self._release(group)
 
-    def _acquire_for_step(self, layer: int, experts: list[int]) -> int:
-        return self._acquire(experts)
+    def _is_absent(self, expert: int) -> bool:
+        return self._cache.slot(VRAM, expert) < 0 and self._cache.slot(RAM, expert) < 0
 
-    def _acquire(self, experts: list[int]) -> int:
+    def _acquire(self, experts: list[int], passed: int = -1) -> int:
         """Holds these experts, and returns how many had to be read."""
         cache = self._cache
-        absent = [e for e in experts if cache.slot(VRAM, e) < 0 and cache.slot(RAM, e) < 0]
+        absent = list(filter(self._is_absent, experts))
         for expert in experts:
             cache.hold(expert)
         for expert in absent:
-            cache.admit(RAM, expert)
+            cache.admit(RAM, expert, passed)
         for expert in self._numbering.to_model(absent):
             self.misses[expert] += 1
         return len(absent)

@@ -49,7 +49,7 @@ class Tracer:
             numbering = self._layout.numbering
             recent = [numbering.to_model(experts) for experts in recent]
             sweep = Sweep(layer=numbering.model_layers[layer], counts=counts, recent=recent)
-            self._add(sweep, 2 * len(counts))
+            self._add(sweep, len(counts) + sum(map(len, recent)))
 
     def _add(self, record: Step | Sweep, numbers: int) -> None:
         self._records.append(record)

@@ -18,6 +18,7 @@ class Format:
 
 F32 = Format("F32", 0, 1, 4)
 FP8 = Format("F8_E4M3", 43, 1, 1)
+Q8_0 = Format("Q8_0", 8, 32, 34)
 I32 = Format("I32", 26, 1, 4)  # of tables of experts by token, and never of weights
 FORMATS = {
     f.id: f
@@ -32,7 +33,7 @@ FORMATS = {
         Format("Q4_1", 3, 32, 20),
         Format("Q5_0", 6, 32, 22),
         Format("Q5_1", 7, 32, 24),
-        Format("Q8_0", 8, 32, 34),
+        Q8_0,
         Format("Q2_K", 10, 256, 84),
         Format("Q3_K", 11, 256, 110),
         Format("Q4_K", 12, 256, 144),

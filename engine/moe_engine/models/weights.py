@@ -158,9 +158,9 @@ class Weights:
             elif not isinstance(source, TensorInfo):
                 memory.write(address, source)
             elif change := self._changes.get(matrix):
-                memory.write(address, change(_as_floats(disk, cpu, source)).astype(np.float32))
+                memory.write(address, change(read_floats(disk, cpu, source)).astype(np.float32))
             elif source.format != matrix.format:
-                memory.write(address, _as_floats(disk, cpu, source))
+                memory.write(address, read_floats(disk, cpu, source))
             elif direct:
                 direct.read([(address, source.offset, source.nbytes)])
             else:
@@ -197,7 +197,7 @@ def _piece(info: TensorInfo, skipped_weights: int, *shape: int) -> TensorInfo:
     return replace(info, shape=shape, offset=info.offset + info.format.row_bytes(skipped_weights))
 
 
-def _as_floats(disk: Disk, cpu: _native.Cpu, info: TensorInfo) -> NDArray[np.float32]:
+def read_floats(disk: Disk, cpu: _native.Cpu, info: TensorInfo) -> NDArray[np.float32]:
     blocks = np.concatenate([piece.copy() for _, piece in disk.read([(info.offset, info.nbytes)])])
     out = np.empty(info.shape, np.float32)
     cpu.dequantise(out.ctypes.data, blocks.ctypes.data, info.format.id, 1, out.size)

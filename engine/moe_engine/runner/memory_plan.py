@@ -23,6 +23,7 @@ from moe_engine.runner.dry_run import (
 )
 from moe_engine.runner.embedding import CACHED_ROWS
 from moe_engine.runner.ngram_rows import ngram_ram_bytes
+from moe_engine.runner.prefetch_routers import routers_bytes
 from moe_engine.runner.sequences import pages_for, pages_per_block
 from moe_engine.runner.spill import NO_SPILL, Spill, choose_spill
 
@@ -40,6 +41,7 @@ AUTO_HEADROOM = 256 * MIB
 DISPLAY_HEADROOM = 1024 * MIB
 LEAST_HEADROOM = 128 * MIB
 SHARED_RAM_PART = 8  # where the card shares RAM, the CPU keeps an eighth for checkpoints and misses
+PREFETCH_PART = 8  # its routers may take an eighth of the RAM that experts would have
 # llguidance keeps 143 MiB for Qwen3.6's 248,320 tokens, and takes 170 MiB while it builds them.
 GRAMMAR_BYTES_PER_TOKEN = 720
 
@@ -193,7 +195,7 @@ def make_plan(
     Where even the shortest would not fit a card, part of the trunk stays in RAM.
 
     Experts get what is left over, so the plan lists only their minimum. `loaded` is the plan
-    of an engine that already runs, whose embedding rows and spill cannot change.
+    of an engine that already runs, whose embedding rows, routers and spill cannot change.
     """
     pacing = GPU_PACING if vram else CPU_PACING
     page_bytes = model.page_bytes(KV_FORMATS[settings.kv_type])
@@ -215,6 +217,8 @@ def make_plan(
     }
     if model.ngram_table:
         in_ram["n-grams"] = ngram_ram_bytes(model.ngram_table, pacing.largest_disk_chunk)
+    if loaded and "prefetch" in loaded.ram_needs:
+        in_ram["prefetch"] = loaded.ram_needs["prefetch"]
     on_device = {
         "trunk": round_up(model.weights.nbytes, 2 * MIB),
         "state": round_up(model.state_bytes, 2 * MIB),
@@ -278,6 +282,11 @@ def make_plan(
     if rows and not loaded and spare_ram >= everything:
         rows = model.vocab
         in_ram["embeddings"] = model.embedding.nbytes
+    capped = settings.experts_ram is not None and settings.experts_ram < model.experts.nbytes
+    if not loaded and (spare_ram < everything or capped):
+        beyond_context = spare_ram - (0 if vram else kv_bytes(asked) - on_device["context"])
+        if 0 < (routers := routers_bytes(model)) <= min(spare_ram // PREFETCH_PART, beyond_context):
+            in_ram["prefetch"] = routers
     return MemoryPlan(context, rows, tuple(notes), ram, vram, in_ram, in_vram, spill, lacking)
 
 

@@ -2,41 +2,79 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moe_engine.experts.host import HostExperts
 from moe_engine.memory.arena import Arena
+from moe_engine.memory.base import MIB, round_up
+from moe_engine.model_file.formats import Q8_0
 from moe_engine.models.base import Model
+from moe_engine.models.feed_forward import Router
 from moe_engine.models.token_routing import ListedExpertsSpec
-from moe_engine.models.weights import Weights
+from moe_engine.models.weights import ALIGNMENT, read_floats
+
+# A GPU gets through about three layers while a disk of 1.5 GB/s reads one expert; the CPU does not.
+GPU_DEPTH = 3
+CPU_DEPTH = 1
 
 
-def enable_prefetch(model: Model, experts: HostExperts, ram: Arena) -> None:
-    """Loads the routers of all expert layers but the first, at the cost of expert slots."""
-    weights = Weights(model.file)
-    routers = []
-    for layer, spec in list(enumerate(model.config.expert_specs))[1:]:
-        if spec.router.has_matrix and not isinstance(spec, ListedExpertsSpec):
-            block = f"blk.{model.experts.numbering.model_layers[layer]}"
-            count = spec.router.experts
-            matrix = weights.matrix(f"{block}.ffn_gate_inp.weight", count, model.hidden)
-            bias = None
-            if spec.router.choice_bias:
-                bias = weights.floats(f"{block}.exp_probs_b.bias", count)
-            routers.append((layer, matrix, spec.router.score, bias))
-    if not routers:
-        return
-    ram.reserve("runtime", ram.memory.rounded(weights.nbytes))
-    address = ram.memory.allocate_unmapped(weights.nbytes).address
-    weights.load(weights.matrices, experts.disk, experts.cpu, ram.memory, address, lambda _: None)
+def routers_bytes(model: Model) -> int:
+    return round_up(sum(_router_bytes(model, router) for router in _routers(model).values()), MIB)
+
+
+def enable_prefetch(model: Model, experts: HostExperts, ram: Arena, depth: int) -> None:
+    """Loads the routers as Q8_0: that is exact enough for a guess, and each layer reads several."""
+    nbytes = ram.memory.rounded(routers_bytes(model))
+    ram.reserve("prefetch", nbytes)
+    address = ram.memory.allocate_unmapped(nbytes).address
     prefetcher = experts.compute.prefetcher
-    for layer, matrix, score, bias in routers:
+
+    def store(name: str, as_q8_0: bool = False) -> int:
+        """The tensor's address, or 0 if the file has none."""
+        nonlocal address
+        if name not in model.file.tensors:
+            return 0
+        values = read_floats(experts.disk, experts.cpu, model.file.tensors[name])
+        stored = _as_q8_0(values) if as_q8_0 else values
+        ram.memory.write(start := address, stored)
+        address += round_up(stored.nbytes, ALIGNMENT)
+        return start
+
+    for layer, router in _routers(model).items():
+        block = f"blk.{model.experts.numbering.model_layers[layer]}"
         prefetcher.set_router(
             layer=layer,
-            weights=matrix.address,
-            format=matrix.format.id,
-            rows=matrix.rows,
-            width=matrix.width,
-            bias=matrix.bias_address,
-            score=score.value,
-            choice_bias=bias.address if bias else 0,
+            weights=store(f"{block}.ffn_gate_inp.weight", as_q8_0=True),
+            format=Q8_0.id,
+            rows=router.experts,
+            width=model.hidden,
+            bias=store(f"{block}.ffn_gate_inp.bias"),
+            score=router.score.value,
+            choice_bias=store(f"{block}.exp_probs_b.bias") if router.choice_bias else 0,
         )
-    prefetcher.enabled = True
+    prefetcher.depth = depth
+
+
+def _routers(model: Model) -> dict[int, Router]:
+    """By expert layer. No layer comes before the first, and a draft head's has another input."""
+    specs = list(enumerate(model.config.expert_specs))[1 : model.expert_layers]
+    return {
+        layer: spec.router
+        for layer, spec in specs
+        if spec.router.has_matrix and not isinstance(spec, ListedExpertsSpec)
+    }
+
+
+def _router_bytes(model: Model, router: Router) -> int:
+    """With room for both biases."""
+    sizes = Q8_0.row_bytes(model.hidden), 4, 4
+    return sum(round_up(router.experts * size, ALIGNMENT) for size in sizes)
+
+
+def _as_q8_0(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    groups = values.reshape(-1, 32)
+    with np.errstate(all="ignore"):  # damaged weights only spoil the guesses
+        scales = np.abs(groups).max(axis=1, keepdims=True) / 127
+        steps = np.nan_to_num(np.rint(groups / scales)).astype(np.int8)
+        return np.hstack([scales.astype("<f2").view(np.uint8), steps.view(np.uint8)])

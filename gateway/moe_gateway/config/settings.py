@@ -23,7 +23,6 @@ from moe_engine.protocol import (
     EngineSettings,
     KvType,
     Storage,
-    TrialName,
     Upstream,
     UpstreamApi,
 )
@@ -199,7 +198,7 @@ class EngineSection(Section):
     upload_share: Annotated[Share | None, Auto] = None
     bus_limit: Annotated[Rate | None, Auto] = None
     multiprocessor_limit: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, Auto] = None
-    trial_kernels: Annotated[tuple[Annotated[TrialName, Word], ...], BeforeValidator(_words)] = ()
+    prefetch_limit: Annotated[Share | None, Auto] = None
     url: Annotated[str, AfterValidator(_url)] = ""
     api: Annotated[UpstreamApi, Word] = "auto"
     api_key: Annotated[str, AfterValidator(_header_text), Field(repr=False)] = ""
@@ -286,7 +285,7 @@ class Settings(Section):
             upload_share=self.engine.upload_share,
             bus_limit=self.engine.bus_limit,
             multiprocessor_limit=self.engine.multiprocessor_limit,
-            trial_kernels=self.engine.trial_kernels,
+            prefetch_limit=self.engine.prefetch_limit,
             upstream=self._upstream() if self.engine.url else None,
         )
 

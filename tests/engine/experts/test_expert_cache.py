@@ -42,7 +42,7 @@ class Simulation:
     def use(self, experts, upload=True, touch=True):
         for expert in experts:
             self.cache.hold(expert)
-        self.cache.touch(experts if touch else [], 0)
+        self.cache.touch(experts if touch else [])
         for expert in experts:
             place = self.place(expert)
             self.hits[place] += 1
@@ -124,6 +124,40 @@ def test_a_prompt_does_not_flush_what_decoding_uses():
     for first in range(0, TOTAL, 8):
         s.use(list(range(first, first + 8)), touch=False)
     assert before <= s.cached()
+
+
+def test_ram_keeps_what_was_used_often_over_what_was_used_once_more_lately():
+    s = Simulation(0, 8)
+    for _ in range(8):
+        s.use([0])
+    for _ in range(40):  # five half-lives of its heat, and few of its worth
+        s.cache.next_step()
+    for expert in range(1, 20):
+        s.use([expert])
+    assert 0 in s.cached()
+
+
+def test_a_prompts_end_counts_as_steps_would():
+    decoded, seeded = Simulation(0, 30), Simulation(0, 30)
+    tokens = [uniformly(step, TOTAL)() for step in range(12)]
+    for experts in tokens:
+        for s in (decoded, seeded):
+            s.cache.next_step()
+        decoded.cache.touch(experts)
+    seeded.cache.seed(tokens[::-1])
+    assert len({expert for experts in tokens for expert in experts}) > 30
+    assert seeded.cache.worth_loading(30) == decoded.cache.worth_loading(30)
+
+
+def test_a_prompt_evicts_from_the_layers_that_it_has_passed():
+    s = Simulation(0, 8)
+    later = set(range(2 * PER_LAYER, 2 * PER_LAYER + 7))
+    s.use(list(later), touch=False)
+    s.use([0])
+    s.cache.admit(RAM, PER_LAYER, passed=1)
+    assert s.cached() == later | {PER_LAYER}
+    s.cache.admit(RAM, 0, passed=0)  # whose layer has nothing to give
+    assert len(s.cached() & later) == 6 and s.cache.consistent()
 
 
 def test_shrinking_keeps_the_hottest():

@@ -5,11 +5,14 @@ import shutil
 import subprocess
 import time
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from moe_engine import _native
+from moe_engine.experts.read_ahead import LEAST_LEAD, ReadAhead
 from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw
 from standins import qwen
@@ -86,6 +89,35 @@ def test_the_next_layer_is_read_before_its_router_has_run(path, small, tuned_bac
     assert np.array_equal(rows, expected)
 
 
+def test_a_sweep_reads_again_only_what_it_borrowed(path, small, tuned_backend):
+    with running(path, tuned_backend, **small) as engine:
+        runner = engine.runner
+        experts = runner.experts
+        while runner.warm():
+            pass
+        before = experts.stats()
+        runner.prefill(Feed(runner.sequences.create(), PROMPT))
+        read = (experts.stats().disk_bytes - before.disk_bytes) // experts.layout.layers[0].nbytes
+        borrowed = EXPERTS + (SLOTS - EXPERTS) // 4  # a layer in use, and the lead
+        assert 0 < read <= before.total - before.in_ram + borrowed
+
+
+def test_the_lead_grows_by_what_an_idle_disk_could_have_read(monkeypatch):
+    layout = SimpleNamespace(per_layer=100, layers=[SimpleNamespace(slot_bytes=1)] * 9)
+    reader = SimpleNamespace(busy_seconds=1.0, bytes_read=10)  # ten experts a second
+    store = mock.Mock()
+    ahead = ReadAhead(layout, store, reader, 9)
+
+    def lead(layer, idle_seconds, needed=100):
+        monkeypatch.setattr("time.perf_counter", lambda: 1.0 + idle_seconds)
+        ahead.advance(layer, np.ones(needed, np.intp))
+        return store.read_ahead.call_args.args[2] - LEAST_LEAD
+
+    assert [lead(0, 5), lead(1, 5), lead(2, 7), lead(3, 7), lead(4, 999)] == [0, 0, 20, 20, 200]
+    ahead.stop()
+    assert [lead(0, 1000, needed=50), lead(1, 2000, needed=50)] == [0, 0]
+
+
 def test_a_few_tokens_read_only_what_they_need(path, small):
     with running(path, **small) as engine:
         runner = engine.runner
@@ -99,10 +131,10 @@ def test_a_release_does_not_hand_its_own_slots_to_a_read_ahead(path, small):
     with running(path, **small) as engine:
         store = engine.runner.experts.store
         for expert in range(LAYERS * EXPERTS - SLOTS, LAYERS * EXPERTS):
-            store.cache.touch([expert], 0)
+            store.cache.touch([expert])
             store.acquire([expert])
             store.release([expert])
-        store.read_ahead(list(range(2 * EXPERTS)))
+        store.read_ahead(list(range(2 * EXPERTS)), 0, SLOTS)
         held = store.held_ahead
         store.acquire([0])  # the coldest that could make way
         store.release([0])
@@ -112,7 +144,7 @@ def test_a_release_does_not_hand_its_own_slots_to_a_read_ahead(path, small):
 def test_reads_ahead_end_before_their_slots_go(path, small):
     with running(path, **small) as engine:
         experts = engine.runner.experts
-        experts.store.read_ahead(list(range(2 * EXPERTS)))
+        experts.store.read_ahead(list(range(2 * EXPERTS)), 0, SLOTS)
         assert experts.store.held_ahead
         engine.ram.squeeze(0)
         assert experts.store.held_ahead == 0 and experts.cache.consistent()
@@ -123,13 +155,13 @@ def test_a_failed_read_ahead_fails_only_whoever_needs_it(path, small, tmp_path):
     with running(copy, **small) as engine:
         store = engine.runner.experts.store
         os.truncate(copy, 0)
-        store.read_ahead([0, 1])
+        store.read_ahead([0, 1], 0, SLOTS)
         assert not store.cached(0) and not any(store.places(0))
         store.acquire([0])
         with pytest.raises(_native.ReadError, match="shrunk"):
             store.locate([0])
         store.release([0])
-        store.read_ahead([])
+        store.stop_reading_ahead()
         assert store.cache.cached_count(_native.Tier.RAM) == 0 and store.cache.consistent()
 
 
@@ -173,7 +205,7 @@ def test_decoding_beside_a_paused_prefill_gets_the_same_bits(path, small, tuned_
 
 
 def test_decoding_reads_its_guesses_early_and_gets_the_same_bits(path, small, tuned_backend):
-    with running(path, tuned_backend, trial_kernels=("expert_prefetch",), **small) as engine:
+    with running(path, tuned_backend, **small) as engine:
         runner = engine.runner
         prefetcher = runner.experts.compute.prefetcher
 
@@ -185,7 +217,7 @@ def test_decoding_reads_its_guesses_early_and_gets_the_same_bits(path, small, tu
         prefetcher.kept_share, prefetcher.wrong_share = 0.5, 1
         spoiled = decode()
         guesses = prefetcher.guesses
-        prefetcher.enabled = False
+        prefetcher.depth = 0
         plain = decode()
         assert prefetcher.guesses == guesses
         assert np.array_equal(guessing, plain) and np.array_equal(spoiled, plain)
@@ -193,19 +225,61 @@ def test_decoding_reads_its_guesses_early_and_gets_the_same_bits(path, small, tu
         assert runner.experts.store.held_ahead == 0
 
 
-@pytest.mark.parametrize("kept_share", [1, 0])
-def test_right_guesses_are_there_when_their_layer_begins(path, small, kept_share):
-    """Random blocks add little to an embedding this large, so nearly every guess is right."""
-    with running(path, trial_kernels=("expert_prefetch",), **small) as engine:
+def make_guesses_right(runner):
+    """Random blocks add little to an embedding this large."""
+    look_up = runner.embeddings.look_up
+    runner.embeddings.look_up = lambda tokens: 1e6 * look_up(tokens)
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_right_guesses_are_there_before_their_layer_begins(path, small, depth):
+    with running(path, **small) as engine:
         runner = engine.runner
         store = runner.experts.store
-        runner.experts.compute.prefetcher.kept_share = kept_share
-        look_up, add_experts = runner.embeddings.look_up, runner.ops.add_experts
-        runner.embeddings.look_up = lambda tokens: 1e6 * look_up(tokens)
-        runner.ops.add_experts = lambda *given: (await_arrival(store), add_experts(*given))
+        prefetcher = runner.experts.compute.prefetcher
+        prefetcher.depth = depth
+        make_guesses_right(runner)
+        add_experts = runner.ops.add_experts
+        there = []
+
+        def look_and_add(total, u, routing, *more):
+            await_arrival(store)
+            layers = range(routing.layer, LAYERS)
+            there.append([np.count_nonzero(list(store.places(layer))) for layer in layers])
+            add_experts(total, u, routing, *more)
+
+        runner.ops.add_experts = look_and_add
         feed(runner, runner.sequences.create(), [5])
-        found = store.hits.ram / (4 * (LAYERS - 1))
-        assert found >= 0.7 if kept_share else found == 0
+        assert there[1] == [4] * depth + [0] * (LAYERS - 1 - depth)
+        assert store.hits.disk == 4 * LAYERS
+        assert prefetcher.right >= 0.7 * 4 * (LAYERS - 1) if depth else not prefetcher.guesses
+
+
+def test_guesses_are_not_read_while_they_are_mostly_wrong(path, small):
+    with running(path, prefetch_limit=0, **small) as engine:
+        runner = engine.runner
+        store = runner.experts.store
+        prefetcher = runner.experts.compute.prefetcher
+        make_guesses_right(runner)
+        add_experts = runner.ops.add_experts
+        held = []
+        runner.ops.add_experts = lambda *given: (held.append(store.held_ahead), add_experts(*given))
+
+        def reads_ahead_in_the_end(seed):
+            feed(runner, runner.sequences.create(), words(80, seed))
+            return any(held[-5 * LAYERS :])
+
+        assert not reads_ahead_in_the_end(1) and any(held)
+        prefetcher.kept_share, prefetcher.wrong_share = 1, 0
+        assert reads_ahead_in_the_end(2)
+
+
+def test_the_plan_counts_the_routers_only_where_experts_are_on_disk(path, small):
+    with running(path, **small) as engine:
+        assert engine.ram.use["prefetch"] == engine.plan.ram_needs["prefetch"]
+    with running(path) as engine:
+        assert "prefetch" not in engine.plan.ram_needs | engine.ram.use
+        assert not engine.runner.experts.compute.prefetcher.depth
 
 
 @pytest.mark.parametrize(("on_disk", "sweeps"), [(True, 1), (False, 2)])

@@ -77,7 +77,7 @@ def test_every_engine_setting_can_be_reached():
         *("cache.prompts_ram=1G", "cache.prompts_disk=0"),
         *("model.experts_used=2", "engine.read_threads=3", "engine.sandbox=false"),
         *("model.experts_required=1", "engine.draft_tokens=2", "engine.storage=kvikio"),
-        *("engine.url=box:8000", "engine.trial_kernels=expert_prefetch"),
+        *("engine.url=box:8000", "engine.prefetch_limit=0.5"),
     )
     engine, defaults = settings.for_engine("m", 7, [(0, 1)]), EngineSettings(model_path="")
     unset = [f for f in engine.__struct_fields__ if getattr(engine, f) == getattr(defaults, f)]

@@ -16,6 +16,7 @@ _PURPOSES = (
     "trunk",
     "embeddings",
     "n-grams",
+    "prefetch",
     "state",
     "drafts",
     "context",

@@ -1,0 +1,122 @@
+#include "experts/prefetch.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+namespace moe {
+
+// A right guess saves at least one matrix's read. A wrong one costs a miss half of one at most, and
+// only if that comes meanwhile. Guesses that are right less often are still judged, but not read.
+constexpr double LEAST_RIGHT_SHARE = 0.2;
+constexpr double JUDGED_GUESSES = 128;  // about so many count as recent
+
+void Prefetcher::set_router(int layer, Matrix weights, Scoring scoring) {
+    routers_.resize(std::max<size_t>(routers_.size(), layer + 1));
+    routers_.at(layer) = Router{weights, scoring};
+}
+
+void Prefetcher::note_input(const float* u, int rows, int hidden) {
+    if (!depth) return;
+    input_.assign(u, u + rows * hidden);
+    rows_ = rows;
+}
+
+void Prefetcher::guess_after(int layer, const std::vector<int>& chosen) {
+    if (!depth || store_.is_sweeping()) return;
+    steps_ += layer == 0;
+    judge(layer, chosen);
+    if (layer + 1 >= int(routers_.size())) return store_.stop_reading_ahead();  // the step ends
+    std::vector<int> experts = guess(layer);
+    for (int expert : experts)
+        if (!std::ranges::count(open_, expert)) open_.push_back(expert);
+    // An earlier guess that this layer does not repeat stays only if it has been read.
+    for (int expert : open_)
+        if (store_.cached(expert) && !std::ranges::count(experts, expert))
+            experts.push_back(expert);
+    if (right_share_ < LEAST_RIGHT_SHARE) experts.clear();
+    store_.read_guesses(std::move(experts));
+}
+
+void Prefetcher::judge(int layer, const std::vector<int>& chosen) {
+    auto is_due = [&](int expert) { return expert / store_.experts_per_layer <= layer; };
+    for (int expert : open_) {
+        if (!is_due(expert)) continue;
+        const bool is_right = std::ranges::count(chosen, expert);
+        guesses++, right += is_right;
+        right_share_ += (is_right - right_share_) / JUDGED_GUESSES;
+    }
+    std::erase_if(open_, is_due);
+}
+
+// The experts on disk that the layers after this one would choose, the nearest layer's first.
+std::vector<int> Prefetcher::guess(int layer) {
+    const int each = rows_ * store_.experts_per_layer;
+    logits_.resize(depth * each);
+    std::vector<int> layers, experts;
+    std::vector<CpuProduct> products;
+    for (int next = layer + 1; next <= layer + depth && next < int(routers_.size()); next++) {
+        if (!routers_[next] || !lacks_experts(next)) continue;
+        products.push_back({routers_[next]->weights, &logits_[layers.size() * each]});
+        layers.push_back(next);
+    }
+    if (!layers.empty()) cpu_.linear(input_.data(), rows_, products);
+    for (size_t i = 0; i < layers.size(); i++) {
+        const int distance = layers[i] - layer;
+        std::vector<int> found = missing_choices(layers[i], products[i].out, distance);
+        if (is_spoiling()) found = spoiled(found, distance);
+        experts.insert(experts.end(), found.begin(), found.end());
+    }
+    return experts;
+}
+
+bool Prefetcher::lacks_experts(int layer) const {
+    const int count = store_.experts_per_layer;
+    for (int expert = layer * count; expert < (layer + 1) * count; expert++)
+        if (store_.is_missing(expert)) return true;
+    return false;
+}
+
+// The likeliest come first. Each further layer leaves out another eighth of a row's choices: on the
+// trained starter, those would be right less than a third of the time.
+std::vector<int> Prefetcher::missing_choices(int layer, const float* logits, int distance) const {
+    const int count = store_.experts_per_layer;
+    const int best = is_spoiling() ? used_ : std::max(used_ - (distance - 1) * used_ / 8, 1);
+    std::vector<int> chosen(rows_ * best), order(chosen.size()), experts;
+    std::vector<float> weights(chosen.size());
+    cpu_.route(chosen.data(), weights.data(), logits, rows_, count, best, routers_[layer]->scoring);
+    for (float& weight : weights) weight = fmaxf(weight, 0);  // never NaN
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, [&](int a, int b) { return weights[a] > weights[b]; });
+    for (int pair : order) {
+        const int expert = layer * count + chosen[pair];
+        if (store_.is_missing(expert) && !std::ranges::count(experts, expert))
+            experts.push_back(expert);
+    }
+    return experts;
+}
+
+// An expert has the same luck all through a step, so that three tries do not find more than one.
+// As on the trained starter, each further layer finds a fifth fewer, with as many wrong ones.
+std::vector<int> Prefetcher::spoiled(const std::vector<int>& experts, int distance) const {
+    const int count = store_.experts_per_layer;
+    std::vector<int> result;
+    for (int expert : experts) {
+        std::minstd_rand luck((u64(steps_) << 20 | expert) * 0x9e3779b97f4a7c15 >> 33);
+        auto happens = [&](double chance) { return luck() < chance * luck.max(); };
+        const bool is_kept = happens(kept_share * pow(0.8, distance - 1));
+        luck.discard(2 * distance);
+        const bool adds_wrong = happens(wrong_share);
+        const size_t place = result.size() + (is_kept && happens(0.5));
+        if (is_kept) result.push_back(expert);
+        for (int i = 0, start = luck() % count; adds_wrong && i < count; i++) {
+            const int wrong = expert / count * count + (start + i) % count;
+            if (!store_.is_missing(wrong) || std::ranges::count(experts, wrong)) continue;
+            result.insert(result.begin() + place, wrong);
+            break;
+        }
+    }
+    return result;
+}
+
+}  // namespace moe
