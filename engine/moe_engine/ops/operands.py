@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moe_engine._native import DELTA_DIM
 from moe_engine.arithmetic import ceil_div
-from moe_engine.experts.layout import SlotPart
+from moe_engine.experts.layout import LayerExperts, SlotPart
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Matrix, Tensor
@@ -56,6 +56,11 @@ def can_prepare(phase: Phase, readers: Readers, x: Tensor, weight: Matrix) -> bo
     need the floats."""
     is_known = weight.rows == 1 and weight.width in (x.width, DELTA_DIM)
     return phase is Phase.PREFILL and bool(readers) and is_known and x.width <= WIDEST_PREPARED
+
+
+def can_fuse(experts: LayerExperts) -> bool:
+    """Whether a long prefill computes these experts in two launches, with no floats between."""
+    return _are_floats(experts.matrices) == {False} and experts.gate.format == experts.up.format
 
 
 def _are_floats(readers: Readers) -> set[bool]:

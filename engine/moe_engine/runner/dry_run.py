@@ -30,7 +30,7 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.indexer import Indexer
-from moe_engine.ops.operands import Prepared, Readers, can_prepare, empty_operand
+from moe_engine.ops.operands import Prepared, Readers, can_fuse, can_prepare, empty_operand
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch
@@ -324,7 +324,8 @@ class GpuCountingOps(CountingOps):
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         layout = self.experts
-        gate, up, down = layout.layers[routing.layer].matrices
+        layer = layout.layers[routing.layer]
+        gate, up, down = layer.matrices
         width = up.rows
         pairs = u.rows * layout.used
         if self.phase is Phase.DECODE:
@@ -332,10 +333,12 @@ class GpuCountingOps(CountingOps):
             self.empty(pairs, u.width)  # results
             return
         group_pairs = u.rows if layout.dense else max(u.rows, LEAST_GROUP_PAIRS)
-        self.empty(group_pairs, width)  # gate products
-        self.empty(group_pairs, width)  # up products
         self.empty(1, 5 * pairs + layout.per_layer)  # the tables of `Pairs`
-        if self.phase is Phase.SHORT_PREFILL and not layout.dense:
+        with_cpu = self.phase is Phase.SHORT_PREFILL and not layout.dense
+        if with_cpu or not can_fuse(layer):
+            self.empty(group_pairs, width)  # gate products
+            self.empty(group_pairs, width)  # up products
+        if with_cpu:
             self.empty(pairs, u.width)  # results
         else:
             if not isinstance(u, Prepared):

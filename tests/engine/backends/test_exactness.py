@@ -106,6 +106,19 @@ def test_short_prompts_agree_with_the_reference(tiny_model, gpu_backend, share):
     assert np.median(list(map(relative_error, rows, expected))) < 2e-3
 
 
+def test_a_long_prompts_bits_do_not_depend_on_how_experts_are_grouped(tiny_model, gpu_backend):
+    """A row's first expert in each group is added by its product, and the others afterwards."""
+    found = []
+    with running(tiny_model("granite"), gpu_backend) as engine:
+        runner = engine.runner
+        layout = runner.ops.experts
+        for size in (layout.group_size, 3, 1):
+            layout.group_size = size
+            found.append([])
+            runner.prefill(Feed(runner.sequences.create(), TOKENS[:7]), found[-1].extend)
+    assert np.array_equal(found[0], found[1]) and np.array_equal(found[0], found[2])
+
+
 def test_rows_do_not_depend_on_their_batch(case, tuned_backend):
     with running(case(tuned_backend)[0], tuned_backend) as engine:
         runner, create = engine.runner, engine.runner.sequences.create

@@ -37,11 +37,6 @@ def multiply(
     _launch(launch, x, products, _tiles(products, TILE), gather, epilogue, scatter)
 
 
-def can_fuse(x: Operand, gate: Product, up: Product, middle: Operand) -> bool:
-    """Whether `feed_forward` takes such experts."""
-    return not x.halves and not middle.halves and gate.format == up.format
-
-
 def feed_forward(
     launch: Launcher,
     x: Operand,
@@ -52,8 +47,8 @@ def feed_forward(
     down: Sequence[Product],
     scatter: Scatter = NO_SCATTER,
 ) -> None:
-    """Computes a group of experts. Gates and ups are never stored: one kernel multiplies,
-    activates and rounds them, into `middle`."""
+    """Computes a group of experts that `can_fuse`. Gates and ups are never stored: one kernel
+    multiplies, activates and rounds them, into `middle`."""
     tiles = _tiles(gate_and_up[: len(down)], TILE // 2)
     activated = middle.rounded, len(down), activation.value
     _launch(launch, x, gate_and_up, tiles, gather, STORE, NO_SCATTER, activated)

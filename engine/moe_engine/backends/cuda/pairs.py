@@ -1,4 +1,4 @@
-"""A prefill chunk's (row, expert) pairs in one layer, sorted by expert, and their buffers."""
+"""A prefill chunk's (row, expert) pairs in one layer, sorted by expert."""
 
 from __future__ import annotations
 
@@ -34,9 +34,6 @@ class Pairs:
         self.chosen = chosen
         self.counts = np.bincount(chosen.ravel(), minlength=ops.experts.per_layer)
         self.most = rows if ops.experts.dense else max(rows, LEAST_GROUP_PAIRS)  # in a group
-        width = self._parts[0].rows
-        self.gate = ops.empty(self.most, width)
-        self.up = ops.empty(self.most, width)
         # The tables of `list_pairs`.
         self._addends = ops.empty(1, 5 * chosen.size + len(self.counts)).address
         self._rows = self._addends + 8 * chosen.size
@@ -94,12 +91,16 @@ class Pairs:
         """The address of a list with the row of each place from this one on."""
         return self._rows + 4 * place
 
+    def addends_from(self, place: int) -> int:
+        """The same of their addends."""
+        return self._addends + 8 * place
+
     def products(
-        self, group: list[int], parts: Parts, down: int
+        self, group: list[int], parts: Parts, outs: Sequence[int]
     ) -> tuple[list[Product], list[Product]]:
-        """A group's products: into `gate` and `up`, then into `down`, each from its first row."""
+        """A group's products: gates and ups, then downs. Each kind goes to its address in `outs`,
+        from the first row on."""
         spans = list(pairwise(accumulate(self.counts[group].tolist(), initial=0)))
-        outs = self.gate.address, self.up.address, down
         all_biases = parts[3:] or [[0] * len(group)] * 3
         gates, ups, downs = (
             [

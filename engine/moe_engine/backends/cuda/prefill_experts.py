@@ -19,7 +19,7 @@ from moe_engine.experts.host import HostExperts
 from moe_engine.experts.prefill_split import MOST_CPU_PAIRS, CpuShare, PrefillSplit
 from moe_engine.memory.base import Copy, Memory
 from moe_engine.ops.base import Ops
-from moe_engine.ops.operands import empty_operand
+from moe_engine.ops.operands import can_fuse, empty_operand
 from moe_engine.ops.phase import SHORT_PREFILL_TOKENS
 from moe_engine.ops.tensors import Routing, Tensor
 
@@ -56,28 +56,32 @@ class PrefillExperts:
         layer = ops.experts.layers[routing.layer]
         activation = layer.activation
         pairs = Pairs(ops, routing, self._read_choice(routing, u.rows), scale)
+        is_fused = can_fuse(layer)
+        gate, up = (ops.empty(0 if is_fused else pairs.most, layer.up.rows) for _ in range(2))
         inputs = gemm.operand_of(launch, ops.scratch, u, [layer.gate, layer.up])
-        middle = empty_operand(ops.scratch, pairs.most, pairs.up.width, [layer.down])
+        middle = empty_operand(ops.scratch, pairs.most, up.width, [layer.down])
         results = ops.empty(pairs.most, u.width)
         self._read_ahead(routing.layer, pairs)
 
         def prepare() -> None:
-            pairs.upload(launch)
+            pairs.upload(launch, with_addends=is_fused)
             self._host.seed(routing.layer, pairs.chosen)
 
         def compute(group: list[int], parts: Parts) -> None:
             first, end = pairs.span(group)
-            gate_and_up, down = pairs.products(group, parts, results.address)
+            outs = gate.address, up.address, results.address
+            gate_and_up, down = pairs.products(group, parts, outs)
             gather = pairs.rows_from(first)
-            if not int8_gemm.can_fuse(inputs, gate_and_up[0], gate_and_up[-1], middle):
-                gemm.multiply(launch, inputs, gate_and_up, gather=gather)
-                up = pairs.up.slice(0, end - first)
-                activate(launch, up, pairs.gate, up, activation)
-                gemm.multiply(launch, gemm.convert(launch, middle, up), down)
-            else:
+            if is_fused:
+                scatter = int8_gemm.Scatter(total.address, pairs.addends_from(first))
                 int8_gemm.feed_forward(
-                    launch, inputs, gather, gate_and_up, middle, activation, down
+                    launch, inputs, gather, gate_and_up, middle, activation, down, scatter
                 )
+            else:
+                gemm.multiply(launch, inputs, gate_and_up, gather=gather)
+                activated = up.slice(0, end - first)
+                activate(launch, activated, gate, up, activation)
+                gemm.multiply(launch, gemm.convert(launch, middle, activated), down)
             pairs.add(launch, total, results, first, end)
 
         self._stream.run(routing.layer, pairs.group(), self._staging, prepare, compute)
@@ -89,10 +93,11 @@ class PrefillExperts:
         launch = self._launch
         host = self._host
         gpu = self._launch.gpu
-        activation = ops.experts.layers[routing.layer].activation
+        layer = ops.experts.layers[routing.layer]
         assert u.rows <= SHORT_PREFILL_TOKENS
         inputs = self._cpu_input, u.address, 4 * u.rows * u.width
         pairs = Pairs(ops, routing, self._read_choice(routing, u.rows, inputs), scale)
+        gate, up = (ops.empty(pairs.most, layer.up.rows) for _ in range(2))
         results = ops.empty(pairs.chosen.size, u.width)
         self._read_ahead(routing.layer, pairs)
 
@@ -102,12 +107,12 @@ class PrefillExperts:
 
         def compute(group: list[int], parts: Parts) -> None:
             first, end = pairs.span(group)
-            gate_and_up, down = pairs.products(group, parts, results.slice(first, 0).address)
-            gather = pairs.rows_from(first)
-            gate, up = (buffer.slice(0, end - first) for buffer in (pairs.gate, pairs.up))
-            exact_products(launch, u, gate_and_up, gather)
-            activate(launch, up, gate, up, activation)
-            exact_products(launch, up, down)
+            outs = gate.address, up.address, results.slice(first, 0).address
+            gate_and_up, down = pairs.products(group, parts, outs)
+            middle = up.slice(0, end - first)
+            exact_products(launch, u, gate_and_up, pairs.rows_from(first))
+            activate(launch, middle, gate, up, layer.activation)
+            exact_products(launch, middle, down)
 
         places = np.frombuffer(host.store.places(routing.layer), np.uint8)
         share = self._share(routing.layer, pairs, places)
