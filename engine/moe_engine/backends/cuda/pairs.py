@@ -39,25 +39,16 @@ class Pairs:
         self._rows = self._addends + 8 * chosen.size
         self._places = self._rows + 4 * chosen.size
         self._order = self._places + 4 * chosen.size  # the experts' groups follow it
-        self._ranks = np.arange(len(self.counts), dtype=np.int16)  # of each expert
-        self._starts: dict[int, int] = {}
+        self._ranks = np.arange(len(self.counts), dtype=np.int16)  # by which experts are sorted
+        self._starts: list[int] = []
         self._groups: list[list[int]] = []
 
-    def group(self, first: Sequence[int] = (), elsewhere: Sequence[int] = ()) -> list[list[int]]:
-        """Groups the experts in ascending order, apart from two lists of them. One comes `first`,
-        in groups of its own. Those computed `elsewhere` get the last places, and no group."""
-        apart = {*first, *elsewhere}
-        others = [expert for expert in range(len(self.counts)) if expert not in apart]
-        order = [*first, *others, *elsewhere]
-        self._ranks[order] = np.arange(len(order))
-        self._starts = dict(
-            zip(order, accumulate(self.counts[order].tolist(), initial=0), strict=False)
-        )
-        self._groups = [
-            [run[index] for index in group]
-            for run in (list(first), others)
-            for group in group_experts(self.counts[run].tolist(), self._group_size, self.most)
-        ]
+    def group(self, elsewhere: list[int]) -> list[list[int]]:
+        """Groups all experts but these, whose pairs get the last places."""
+        self._ranks[elsewhere] += len(self.counts)
+        counts = np.where(self._ranks < len(self.counts), self.counts, 0).tolist()
+        self._starts = [0, *accumulate(counts)]
+        self._groups = group_experts(counts, self._group_size, self.most)
         return self._groups
 
     def upload(self, launch: Launcher, with_addends: bool = False) -> None:
@@ -85,7 +76,7 @@ class Pairs:
         )
 
     def span(self, group: list[int]) -> tuple[int, int]:
-        return self._starts[group[0]], self._starts[group[-1]] + int(self.counts[group[-1]])
+        return self._starts[group[0]], self._starts[group[-1] + 1]
 
     def rows_from(self, place: int) -> int:
         """The address of a list with the row of each place from this one on."""

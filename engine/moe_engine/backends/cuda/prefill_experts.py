@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_engine._native import ONLY_IN_RAM
+from moe_engine._native import ONLY_IN_RAM, Product
 from moe_engine.backends.cuda import gemm, int8_gemm
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import activate, exact_products
 from moe_engine.backends.cuda.pairs import Pairs
+from moe_engine.backends.cuda.side_stream import SideStream
 from moe_engine.backends.cuda.streaming import ExpertStream, Parts
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.prefill_split import MOST_CPU_PAIRS, CpuShare, PrefillSplit
@@ -22,6 +24,16 @@ from moe_engine.ops.base import Ops
 from moe_engine.ops.operands import can_fuse, empty_operand
 from moe_engine.ops.phase import SHORT_PREFILL_TOKENS
 from moe_engine.ops.tensors import Routing, Tensor
+
+
+def _in_two_parts(
+    gate_and_up: list[Product], down: list[Product]
+) -> list[tuple[list[Product], list[Product]]]:
+    """Cuts a group's products between two experts, at about a third of its rows."""
+    count = len(down)
+    cut = sum(3 * product.end <= down[-1].end for product in down)
+    parts = [part for part in (slice(cut), slice(cut, count)) if down[part]]
+    return [(gate_and_up[:count][p] + gate_and_up[count:][p], down[p]) for p in parts]
 
 
 class PrefillExperts:
@@ -36,6 +48,7 @@ class PrefillExperts:
         self._staging: list[int] = []
         self._routed = launch.gpu.new_event()
         self._downward = launch.gpu.new_stream()
+        self._side = SideStream(launch.gpu)
         self._cpu_thread = ThreadPoolExecutor(1)
         self._split = PrefillSplit()
         row_bytes = 4 * host.layout.layers[0].up.width
@@ -74,8 +87,11 @@ class PrefillExperts:
             gather = pairs.rows_from(first)
             if is_fused:
                 scatter = int8_gemm.Scatter(total.address, pairs.addends_from(first))
-                int8_gemm.feed_forward(
-                    launch, inputs, gather, gate_and_up, middle, activation, down, scatter
+                # One part's downs fill the gaps in the last wave of the other's gates and ups.
+                feed = partial(int8_gemm.feed_forward, launch, inputs, gather)
+                self._side.run_together(
+                    partial(feed, inward, middle, activation, outward, scatter)
+                    for inward, outward in _in_two_parts(gate_and_up, down)
                 )
             else:
                 gemm.multiply(launch, inputs, gate_and_up, gather=gather)
@@ -84,7 +100,7 @@ class PrefillExperts:
                 gemm.multiply(launch, gemm.convert(launch, middle, activated), down)
             pairs.add(launch, total, results, first, end)
 
-        self._stream.run(routing.layer, pairs.group(), self._staging, prepare, compute)
+        self._stream.run(routing.layer, pairs.group([]), self._staging, prepare, compute)
 
     def add_with_cpu(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
         """Shares the experts with the CPU, since a short prefill would mostly wait for PCIe. Both
@@ -114,11 +130,8 @@ class PrefillExperts:
             activate(launch, middle, gate, up, layer.activation)
             exact_products(launch, middle, down)
 
-        places = np.frombuffer(host.store.places(routing.layer), np.uint8)
-        share = self._share(routing.layer, pairs, places)
-        # The first group needs no upload, and so keeps the GPU busy during that of the second.
-        in_vram = np.flatnonzero((places != 0) & (places != ONLY_IN_RAM) & (pairs.counts > 0))
-        groups = pairs.group(in_vram[: host.layout.group_size].tolist(), share.on_cpu)
+        share = self._share(routing.layer, pairs)
+        groups = pairs.group(share.on_cpu)
         ids = [routing.layer * host.layout.per_layer + expert for expert in share.on_cpu]
         host.store.acquire(ids)
         arguments = ids, self._cpu_input, u.rows, pairs.chosen.ctypes.data, self._cpu_results
@@ -153,9 +166,10 @@ class PrefillExperts:
         if not self._link.vram_reader:  # whose reads pass RAM by
             self._host.read_ahead(layer, pairs.counts)
 
-    def _share(self, layer: int, pairs: Pairs, places: NDArray[np.uint8]) -> CpuShare:
+    def _share(self, layer: int, pairs: Pairs) -> CpuShare:
         cache = self._host.cache
         rates = self._link.service.split
+        places = np.frombuffer(self._host.store.places(layer), np.uint8)
         return self._split.share(
             np.where(places == ONLY_IN_RAM, pairs.counts, 0),
             from_disk=int(np.count_nonzero(pairs.counts[places == 0])),

@@ -12,7 +12,6 @@ using namespace moe;
 constexpr int TILE_ROWS = GEMM_TILE, TILE_OUTPUTS = GEMM_TILE / 2, THREADS = 256;
 constexpr int DEPTH = 64, PITCH = DEPTH + 8;  // the padding spreads rows over the banks
 constexpr int LINES = THREADS / 8;            // copied at once: a thread takes 8 values of one
-constexpr int AHEAD = 3 * DEPTH;              // values that are on their way to L2
 
 struct Tiles {
     alignas(16) u16 x[TILE_ROWS][PITCH];
@@ -53,20 +52,16 @@ MOE_INLINE void multiply(Sums& sums, Tiles& tiles, const u16* x, Source source, 
     for (int i = 0; i < X_LINES; i++) x_rows[i] = source(min(line + i * LINES, rows - 1));
     uint4 xs[X_LINES];
     Eight ws[W_LINES];
-    auto read = [&](const auto* eight, int k) {
-        if (threadIdx.x % 4 == 0 && k + AHEAD < width) prefetch(eight + AHEAD / 8);
-        return *eight;
-    };
     auto load = [&](int k) {
         for (int i = 0; i < X_LINES; i++) {
             xs[i] = {};
             if (k < width && line + i * LINES < rows)
-                xs[i] = read((const uint4*)(x + i64(x_rows[i]) * width + k), k);
+                xs[i] = *(const uint4*)(x + i64(x_rows[i]) * width + k);
         }
         for (int i = 0; i < W_LINES; i++) {
             ws[i] = {};
             if (k < width && line + i * LINES < outputs)
-                ws[i] = read((const Eight*)weights + ((line + i * LINES) * width + k) / 8, k);
+                ws[i] = ((const Eight*)weights)[((line + i * LINES) * width + k) / 8];
         }
     };
 
