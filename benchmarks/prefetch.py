@@ -106,7 +106,7 @@ def main() -> None:
     add("profile", choices=PROFILES)
     add("--model", type=Path, required=True)
     add("--trained", action="store_true", help="it is the starter, whose guesses stay unspoiled")
-    add("--depths", type=int, nargs="+", default=[0, 1, 3], help="in layers; 0 is no prefetch")
+    add("--depths", type=int, nargs="+", default=[0, 1, 3, 5], help="in layers; 0 is no prefetch")
     add("--found", type=float, default=FOUND_SHARE, help="the share of the next layer's misses")
     add("--experts-ram", type=parse_size, help="default: what the profile leaves")
     add("--experts-vram", type=parse_size)

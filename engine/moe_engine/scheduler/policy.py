@@ -20,7 +20,8 @@ GROWTH_TOKENS = 256  # a request joins others only if all of them have room for 
 # decode for a part of the time that it took, or longer while one of them lacks its first token.
 SLICE_SECONDS = 0.4
 DECODE_SHARE = 0.2
-FIRST_TOKEN_SECONDS = 0.8
+LEAST_CREDIT_SHARE = 0.01
+FIRST_TOKEN_SECONDS = 1.0
 # Beside a paused chunk another begins only if it can be this part of the largest, or whole.
 SECOND_CHUNK_DIVISOR = 4
 AWAITED_SHARE = 0.25  # a request waits for a paused chunk that spares it this part of that chunk
@@ -87,6 +88,13 @@ def prefill_is_next(prefilling: int, decoding: int, starting: int, decode_credit
     decoding that have no token yet."""
     least_credit = -FIRST_TOKEN_SECONDS if starting else 0
     return prefilling > 0 and (decoding == 0 or decode_credit <= least_credit)
+
+
+def decode_credit(slice_seconds: float, left_over: float) -> float:
+    """The seconds of decoding after a slice of prefill. Steps seldom fill them exactly, so what the
+    last pause overdrew is taken off. Some are always left, which allows one step."""
+    earned = DECODE_SHARE * slice_seconds
+    return max(earned + min(left_over, 0), LEAST_CREDIT_SHARE * earned)
 
 
 def chunk_tokens(left: int, largest: int) -> int:

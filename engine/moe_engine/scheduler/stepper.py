@@ -104,9 +104,10 @@ class Stepper:
         start = time.perf_counter()
         if step.is_prefill:
             (running,) = step.batch
+            left_over = self._decode_credit if running.paused else 0.0
             self.prefill(running, step.beside_chunk)
             running.prefilled_at = time.perf_counter()
-            self._decode_credit = policy.DECODE_SHARE * (running.prefilled_at - start)
+            self._decode_credit = policy.decode_credit(running.prefilled_at - start, left_over)
         else:
             try:
                 self.decode(step.batch, step.alone)

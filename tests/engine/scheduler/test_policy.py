@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from moe_engine.protocol import Owner
 from moe_engine.scheduler import policy
 from moe_engine.scheduler.policy import Resident, Waiter, overdue, take_turns, victims
@@ -108,3 +110,14 @@ def test_every_request_gets_a_row_and_short_prompts_the_rest():
 def test_snapshots_are_taken_ahead_apart_and_inside_the_prompt():
     asked = [200, 131, 116, 115, 132, 50]
     assert policy.snapshot_positions(asked, done=100, prompt_tokens=200) == [116, 132]
+
+
+@pytest.mark.parametrize(("step_seconds", "share"), [(0.01, 0.2), (0.07, 0.2), (0.5, 1.25)])
+def test_pauses_take_their_share_whatever_a_step_takes_but_always_one_step(step_seconds, share):
+    credit, steps = 0.0, 0
+    for _ in range(100):
+        credit = policy.decode_credit(0.4, credit)
+        while not policy.prefill_is_next(1, 1, 0, credit):
+            credit -= step_seconds
+            steps += 1
+    assert steps * step_seconds / (100 * 0.4) == pytest.approx(share, rel=0.02)
