@@ -160,7 +160,13 @@ def kv_layout(name: str) -> KvLayout:
 
 GROUP: int = 16
 
+SPAN: int = 256
+
 TEAM: int = 128
+
+SLICE_WARPS: int = 16
+
+WIDE_SLICE_WARPS: int = 12
 
 SLICE_ROWS: int = 16
 
@@ -179,6 +185,8 @@ MAX_TARGETS: int = 4
 MAX_PRODUCTS: int = 32
 
 TARGETS_BYTES: int = 224
+
+PROGRESS_BYTES: int = 1792
 
 def pack_target(
     *, weights: int, bias: int, out: int, format: int, rows: int, slice_rows: int, blocks: int
@@ -210,8 +218,6 @@ def pack_expert_shapes(
     width: int,
     used: int,
     activation: int,
-    inputs_at_once: int,
-    middles_at_once: int,
     gate_format: int,
     up_format: int,
     down_format: int,

@@ -106,7 +106,10 @@ static nb::bytes pack_products(const std::vector<Product>& products) {
 
 static void bind_launches(nb::module_& m) {
     CONSTANT(GROUP);
+    CONSTANT(SPAN);
     CONSTANT(TEAM);
+    CONSTANT(SLICE_WARPS);
+    CONSTANT(WIDE_SLICE_WARPS);
     CONSTANT(SLICE_ROWS);
     CONSTANT(ROUNDED_GROUP_BYTES);
     CONSTANT(GEMM_TILE);
@@ -116,6 +119,7 @@ static void bind_launches(nb::module_& m) {
     CONSTANT(MAX_TARGETS);
     CONSTANT(MAX_PRODUCTS);
     m.attr("TARGETS_BYTES") = sizeof(Targets);
+    m.attr("PROGRESS_BYTES") = sizeof(Progress);
     {
         using S = Target;
         def_packer<S>(m, "pack_target", FIELD(weights), FIELD(bias), FIELD(out), FIELD(format),
@@ -130,8 +134,7 @@ static void bind_launches(nb::module_& m) {
     {
         using S = ExpertShapes;
         def_packer<S>(m, "pack_expert_shapes", FIELD(hidden), FIELD(width), FIELD(used),
-                      FIELD(activation), FIELD(inputs_at_once), FIELD(middles_at_once),
-                      FIELD(gate_format), FIELD(up_format), FIELD(down_format));
+                      FIELD(activation), FIELD(gate_format), FIELD(up_format), FIELD(down_format));
     }
 }
 

@@ -1,13 +1,15 @@
 // What Python and the CUDA kernels must agree on for a launch: sizes of blocks, and arguments.
 #pragma once
-#include "exact.h"
+#include "mailbox.h"
 
 namespace moe {
 
-// Products in decoding's arithmetic (matvec.cuh).
-constexpr int TEAM = 128;                // threads that share a slice of a matrix
-constexpr int SLICE_ROWS = 16;           // eight threads for each quantised row
-constexpr int ROUNDED_GROUP_BYTES = 24;  // of shared memory, for a group of activations
+// Products in decoding's arithmetic.
+constexpr int SLICE_ROWS = 16;           // of a quantised matrix
+constexpr int TEAM = 128;                // threads that share a slice in matvec.cuh
+constexpr int SLICE_WARPS = 16;          // at most, of a block whose warps each take slices
+constexpr int WIDE_SLICE_WARPS = 12;     // the same for 8 activations, which need more registers
+constexpr int ROUNDED_GROUP_BYTES = 24;  // for a group of activations
 
 constexpr int GEMM_TILE = 128;          // the rows, and the outputs, of a block of `gemm`
 constexpr int PREFILL_QUERIES = 128;    // of a block of `attend_prefill`
@@ -46,8 +48,15 @@ struct Products {
 // What all the routed experts of a layer have in common, for a decode step.
 struct ExpertShapes {
     i64 hidden, width, used, activation;
-    i64 inputs_at_once, middles_at_once;  // the rows that shared memory has room for
     i64 gate_format, up_format, down_format;
+};
+
+// How far `compute_experts` has come. Its two queues have cache lines of their own.
+struct Progress {
+    u32 next_chunk;
+    alignas(128) u32 next_task;
+    alignas(128) u32 chunks_done[2][MAX_PAIRS];  // by job: before the down matrix, and of it
+    u32 slices_done[MAX_PAIRS];                  // by job, of the gate and up matrices
 };
 
 }  // namespace moe

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from moe_engine.models.builder import Builder
 from moe_engine.models.config import DraftSpec
@@ -44,14 +45,16 @@ class DraftHead(ABC):
                 before = ops.delay(self._summarise(ops, x.slice(*rows)), self.summary_offset, tile)
                 self._attention.store_kv(ops, self._start(ops, tokens.slice(*rows), before), tile)
 
-    def draft(self, ops: Ops, x: Tensor, tiles: Sequence[Tile]) -> tuple[Tensor, ...]:
-        """From an embedding's row and a summary's, to logits and the next summary."""
+    def draft(self, vocab: int, ops: Ops, x: Tensor, tiles: Sequence[Tile]) -> tuple[Tensor, ...]:
+        """From an embedding's row and a summary's, to the first `vocab` tokens' logits and the
+        next summary."""
         y = self._start(ops, self.tokens(ops, x.slice(0, 1)), x.slice(1, self.summary_rows))
         with ops.scratch:
             self._attention(ops, y, tiles[0])
         with ops.scratch:
             self._feed_forward(ops, y)
-        return self._finish(ops, y)
+        hidden, summary = self._finish(ops, y)
+        return ops.linear(hidden, replace(self._output, rows=vocab))[0], summary
 
     @abstractmethod
     def _summarise(self, ops: Ops, x: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class DraftHead(ABC):
 
     @abstractmethod
     def _finish(self, ops: Ops, y: Tensor) -> tuple[Tensor, Tensor]:
-        """From the residual that the block leaves, to logits and the next summary."""
+        """From the residual that the block leaves, to the output's input and the next summary."""
 
 
 class PlainDraftHead(DraftHead):
@@ -86,5 +89,4 @@ class PlainDraftHead(DraftHead):
 
     def _finish(self, ops: Ops, y: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ops.norm(y, self._output_norm, self._epsilon)
-        (logits,) = ops.linear(hidden, self._output)
-        return logits, ops.norm(hidden, self._summary_norm, self._epsilon)
+        return hidden, ops.norm(hidden, self._summary_norm, self._epsilon)

@@ -34,4 +34,4 @@ class StreamDraftHead(DraftHead):
         return Tensor(ops.linear(joined, self._input)[0].address, copies.rows, copies.width)
 
     def _finish(self, ops: Ops, y: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.linear(self._read_output(ops, y), self._output)[0], self._summarise(ops, y)
+        return self._read_output(ops, y), self._summarise(ops, y)

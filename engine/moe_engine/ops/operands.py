@@ -1,11 +1,11 @@
-"""A prefill's rows in the forms that a GPU's tensor cores multiply."""
+"""Rows in the forms that a GPU's tensor cores multiply."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moe_engine._native import DELTA_DIM
+from moe_engine._native import DELTA_DIM, GROUP, ROUNDED_GROUP_BYTES, SPAN
 from moe_engine.arithmetic import ceil_div
 from moe_engine.experts.layout import LayerExperts, SlotPart
 from moe_engine.memory.scratch import Scratch
@@ -76,3 +76,8 @@ def empty_operand(scratch: Scratch, rows: int, width: int, readers: Readers) -> 
     if True in are_floats:
         halves, scales = scratch.take(2 * rows * width), scratch.take(4 * rows)
     return Operand(width, rounded, halves, scales)
+
+
+def rounded_bytes(rows: int, width: int) -> int:
+    """What a decode step's rows take once they are rounded. Each has room for whole spans."""
+    return rows * ceil_div(width, SPAN) * SPAN // GROUP * ROUNDED_GROUP_BYTES

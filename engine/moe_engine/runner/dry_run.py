@@ -21,6 +21,7 @@ from moe_engine._native import (
     LATENT_WIDTH,
     MAX_ROWS,
     PAGE_TOKENS,
+    PROGRESS_BYTES,
 )
 from moe_engine.arithmetic import ceil_div
 from moe_engine.experts.layout import LEAST_GROUP_PAIRS, Activation, ExpertLayout
@@ -30,7 +31,14 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.indexer import Indexer
-from moe_engine.ops.operands import Prepared, Readers, can_fuse, can_prepare, empty_operand
+from moe_engine.ops.operands import (
+    Prepared,
+    Readers,
+    can_fuse,
+    can_prepare,
+    empty_operand,
+    rounded_bytes,
+)
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch
@@ -66,7 +74,7 @@ def measure_decode(model: Model, ops: CountingOps) -> int:
     if model.draft_head:
         with ops.scratch:
             inputs = ops.empty(1 + model.draft_head.summary_rows, model.hidden)
-            logits, _ = model.draft_head.draft(ops, inputs, [Tile(0, 1, 0)])
+            logits, _ = model.draft_head.draft(model.vocab, ops, inputs, [Tile(0, 1, 0)])
             ops.sample(logits)
     return ops.scratch.peak_bytes
 
@@ -331,6 +339,9 @@ class GpuCountingOps(CountingOps):
         if self.phase is Phase.DECODE:
             self.empty(pairs, width)  # activations
             self.empty(pairs, u.width)  # results
+            self.scratch.take(PROGRESS_BYTES)
+            self.scratch.take(rounded_bytes(u.rows, u.width))
+            self.scratch.take(rounded_bytes(pairs, width))
             return
         group_pairs = u.rows if layout.dense else max(u.rows, LEAST_GROUP_PAIRS)
         self.empty(1, 5 * pairs + layout.per_layer)  # the tables of `Pairs`

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from moe_engine.ops.phase import Phase, prefill_phase
 from moe_engine.ops.tensors import Tensor, Tile
 from moe_engine.protocol import EngineSettings, ExpertStats, RoutingTrace, Trace
 from moe_engine.runner.batch import Feed, build_tables, table_bytes
+from moe_engine.runner.draft_vocabulary import scored_tokens
 from moe_engine.runner.embedding import Embeddings
 from moe_engine.runner.memory_plan import CPU_PACING, fitting_chunk
 from moe_engine.runner.ngram_rows import NgramRows
@@ -64,6 +66,7 @@ class Runner:
         self.sequences = Sequences(arena, model.page_bytes(ops.kv), model.state_bytes)
         self.pauses = Pauses(ops, arena, self._settle_moves)
         self._step = Program(model.step, model.expert_layers)
+        self._drafts: dict[int, Program] = {}  # by the tokens that they score
         self._results: tuple[Tensor, ...] = ()
 
     @property
@@ -157,6 +160,8 @@ class Runner:
         # The head's block takes these positions again when they are verified.
         own = sequence.state.address + head.own_state.start
         kept = memory.read(own, np.uint8, len(head.own_state)) if head.own_state else None
+        vocab = scored_tokens(sequence.tokens, self.model.vocab)
+        program = self._drafts.setdefault(vocab, Program(partial(head.draft, vocab), 1))
         guessed = [token]
         try:
             while len(guessed) <= count:
@@ -165,7 +170,7 @@ class Runner:
                     [rows, memory.read(summary, np.float32, head.summary_rows, hidden)]
                 )
                 feed = Feed(sequence, guessed[-1:])
-                (guess,) = self._decode(Program(head.draft, 1), rows, [feed], {0: Draw()})
+                (guess,) = self._decode(program, rows, [feed], {0: Draw()})
                 if guess == NO_TOKEN:
                     break
                 sequence.tokens.append(guessed[-1])
@@ -183,8 +188,8 @@ class Runner:
 
     def logits(self, row: int) -> Logits:
         """The logits of a row of the step that has just ended."""
-        address = self._results[0].slice(row, 1).address
-        return self.ops.memory.read(address, np.float32, self.model.vocab)
+        logits = self._results[0].slice(row, 1)
+        return self.ops.memory.read(logits.address, np.float32, logits.width)
 
     def warm(self) -> bool:
         """Uses a moment of idle time to fill the expert tiers. False when they are full."""

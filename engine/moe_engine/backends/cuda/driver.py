@@ -145,10 +145,15 @@ class Gpu:
         _checked(cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
 
     def new_stream(self) -> Any:
+        if self._green_context is None:
+            return self.new_copy_stream()
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        if self._green_context is not None:
-            return _checked(cu.cuGreenCtxStreamCreate(self._green_context, flags, 0))
-        return _checked(cu.cuStreamCreate(flags))
+        return _checked(cu.cuGreenCtxStreamCreate(self._green_context, flags, 0))
+
+    def new_copy_stream(self) -> Any:
+        """One that is never confined. Copies need no multiprocessor, so the kernel that imitates
+        a slower bus should not keep one from a block that needs all its registers."""
+        return _checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def synchronize(self, stream: Any) -> None:
         _done(cu.cuStreamSynchronize(stream))

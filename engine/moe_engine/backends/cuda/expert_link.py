@@ -52,8 +52,8 @@ class ExpertLink:
         )
         self._tuned: object = None
         self.tune(settings)
-        self._upward = self._gpu.new_stream()
-        self._downward = self._gpu.new_stream()
+        self._upward = self._gpu.new_copy_stream()
+        self._downward = self._gpu.new_copy_stream()
         self._streams = self._upward, self._downward
         self._moving = False
         self._uploaded_bytes = 0

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_engine._native import (
-    GROUP,
     MAX_ROWS,
     MAX_TARGETS,
-    ROUNDED_GROUP_BYTES,
     SLICE_ROWS,
+    SLICE_WARPS,
     TARGETS_BYTES,
     TEAM,
+    WIDE_SLICE_WARPS,
     Product,
     pack_products,
     pack_target,
@@ -20,13 +20,12 @@ from moe_engine._native import (
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.experts.layout import Activation
-from moe_engine.model_file.formats import Format
+from moe_engine.ops.operands import rounded_bytes
 from moe_engine.ops.tensors import Matrix, Tensor
 
 SHARED_BYTES = 48 << 10  # what every card gives a block without being asked
-BLOCKS_PER_MULTIPROCESSOR = 6  # of `linear_one`
+TALL_SLICES = 8  # for each multiprocessor
 CAPACITIES = (1, 2, 4, 8)  # there is a kernel for up to this many rows
-ROWS_WARPS = 16  # of a block that takes several rows, as in linear_rows.cu
 
 
 class Epilogue(NamedTuple):
@@ -40,11 +39,6 @@ class Epilogue(NamedTuple):
 STORE = Epilogue()
 
 
-def rounded_bytes(rows: int, width: int) -> int:
-    """The shared memory that this many rows of rounded activations take."""
-    return rows * width // GROUP * ROUNDED_GROUP_BYTES
-
-
 def rows_at_once(width: int) -> int:
     """How many activations fit in shared memory, beside a kernel's own kilobyte."""
     return min(MAX_ROWS, (SHARED_BYTES - 1024) // rounded_bytes(1, width))
@@ -54,17 +48,9 @@ def row_threads(width: int) -> int:
     return min(512, 32 * ceil_div(width, 128))
 
 
-def rows_in_slice(format: Format, activations: int = 1) -> int:
-    """The rows of a matrix that are taken at a time: by a block for one activation, and by a warp
-    for several."""
-    if format.block_weights > 1:
-        return SLICE_ROWS
-    return TEAM // 32 if activations == 1 else 1
-
-
-def tall_blocks(multiprocessors: int) -> int:
-    """A product of one row gets `linear_tall` if it has more blocks than this."""
-    return 4 * multiprocessors * BLOCKS_PER_MULTIPROCESSOR
+def tall_rows(multiprocessors: int) -> int:
+    """For matrices with this many rows or more, one activation goes to the tensor cores too."""
+    return TALL_SLICES * multiprocessors * SLICE_ROWS
 
 
 def matvec(
@@ -76,14 +62,21 @@ def matvec(
 ) -> None:
     """Multiplies a decode step's rows by each matrix, with the CPU's bits."""
     assert len(matrices) <= MAX_TARGETS
+    multiprocessors = launch.gpu.multiprocessors
+    is_tall = sum(matrix.rows for matrix in matrices) >= tall_rows(multiprocessors)
+    # Slices of quantised rows take longest, so they start first.
+    products = sorted(zip(matrices, outs, strict=True), key=lambda p: not _is_quantised(p[0]))
     capacities = [rows for rows in CAPACITIES if rounded_bytes(rows, x.width) <= SHARED_BYTES]
     for first in range(0, x.rows, capacities[-1]):
         count = min(capacities[-1], x.rows - first)
         capacity = next(rows for rows in capacities if rows >= count)
+        by_warps = is_tall or count > 1
+        float_rows = 1 if by_warps else TEAM // 32
+        warps = WIDE_SLICE_WARPS if capacity == MAX_ROWS else SLICE_WARPS
         targets = b""
         all_slices = 0
-        for matrix, out in zip(matrices, outs, strict=True):
-            slice_rows = rows_in_slice(matrix.format, capacity)
+        for matrix, out in products:
+            slice_rows = SLICE_ROWS if _is_quantised(matrix) else float_rows
             slices = ceil_div(matrix.rows, slice_rows)
             targets += pack_target(
                 weights=matrix.address,
@@ -95,8 +88,11 @@ def matvec(
                 blocks=slices,
             )
             all_slices += slices
+        # The blocks of `linear_*_rows` all run at once, so that each rounds the rows only once.
         launch(
-            *_matvec_kernel(capacity, all_slices, launch.gpu.multiprocessors),
+            f"linear_{capacity}_rows" if by_warps else "linear_one",
+            (min(all_slices, multiprocessors) if by_warps else all_slices,),
+            32 * warps if by_warps else TEAM,
             x.slice(first, count).address,
             count,
             x.width,
@@ -108,12 +104,8 @@ def matvec(
         )
 
 
-def _matvec_kernel(capacity: int, slices: int, multiprocessors: int) -> tuple[str, tuple[int], int]:
-    """Its name, grid and threads. For several rows all the blocks run at once and share the
-    slices, so that each rounds the rows only once."""
-    if capacity > 1:
-        return f"linear_{capacity}_rows", (min(slices, multiprocessors),), 32 * ROWS_WARPS
-    return "linear_tall" if slices > tall_blocks(multiprocessors) else "linear_one", (slices,), TEAM
+def _is_quantised(matrix: Matrix) -> bool:
+    return matrix.format.block_weights > 1
 
 
 def activate(

@@ -11,18 +11,22 @@ from moe_engine._native import (
     PAGE_TOKENS,
     PREFILL_QUERIES,
     PREFILL_WARP_DIMS,
-    SLICE_ROWS,
-    TEAM,
 )
 from moe_engine.arithmetic import ceil_div
-from moe_engine.backends.cuda import delta_prompt, gemm, latent, matmul, sparse_attention
+from moe_engine.backends.cuda import (
+    decode_experts,
+    delta_prompt,
+    gemm,
+    latent,
+    matmul,
+    sparse_attention,
+)
 from moe_engine.backends.cuda.compiler import AttentionShape
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import (
     STORE,
     Epilogue,
-    rounded_bytes,
     row_threads,
 )
 from moe_engine.backends.cuda.prefill_experts import PrefillExperts
@@ -254,72 +258,8 @@ class CudaOps(CudaStreamOps):
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         if self.phase is Phase.DECODE:
-            self._add_planned(total, u, routing, scale)
+            decode_experts.add_experts(self, self.launch, self._link, total, u, routing, scale)
         elif self.phase is Phase.SHORT_PREFILL and not self.experts.dense:
             self._prefill.add_with_cpu(total, u, routing, scale)
         else:
             self._prefill.add_on_tensor_cores(total, u, routing, scale)
-
-    def _add_planned(self, total: Tensor, u: Tensor, routing: Routing, scale: float) -> None:
-        """Adds a decode step's experts, computed where the expert service's plan puts them."""
-        launch = self.launch
-        link = self._link
-        layer = self.experts.layers[routing.layer]
-        hidden = u.width
-        width = layer.up.rows
-        used = self.experts.used
-        pairs = u.rows * used
-        variant = "one" if u.rows == 1 else "many"
-        middle = self.empty(pairs, width).address
-        results = self.empty(pairs, hidden).address
-        inputs = min(u.rows, matmul.rows_at_once(hidden))
-        middles = min(u.rows, matmul.rows_at_once(width))
-        gate, up, down = layer.matrices
-        shapes = _native.pack_expert_shapes(
-            hidden=hidden,
-            width=width,
-            used=used,
-            activation=layer.activation.value,
-            inputs_at_once=inputs,
-            middles_at_once=middles,
-            gate_format=gate.format.id,
-            up_format=up.format.id,
-            down_format=down.format.id,
-        )
-        launch("await_plan", (1,), 128, link.state, link.mailbox, pairs, link.timeout_ns)
-        launch(
-            f"gate_and_up_{variant}",
-            (width // SLICE_ROWS, pairs),
-            2 * TEAM,
-            middle,
-            u.address,
-            link.state,
-            link.bus_ns_per_byte,
-            shapes,
-            shared_bytes=rounded_bytes(inputs, hidden),
-        )
-        launch(
-            f"down_{variant}",
-            (hidden // SLICE_ROWS, pairs),
-            TEAM,
-            results,
-            middle,
-            link.state,
-            link.mailbox,
-            shapes,
-            shared_bytes=rounded_bytes(middles, width),
-        )
-        launch(
-            "add_results",
-            (ceil_div(hidden, 256), u.rows),
-            256,
-            total.address,
-            results,
-            routing.weights,
-            float(scale),
-            hidden,
-            used,
-            link.state,
-            link.mailbox,
-            link.timeout_ns,
-        )

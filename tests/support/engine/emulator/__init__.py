@@ -210,7 +210,7 @@ class EmulatedGpu:
     def _nothing(self, *_):
         pass
 
-    synchronize = new_stream = new_event = record = wait = await_event = _nothing
+    synchronize = new_stream = new_copy_stream = new_event = record = wait = await_event = _nothing
 
 
 @contextlib.contextmanager

@@ -95,7 +95,11 @@ namespace moe {
 inline u8* dynamic_shared() { return emulated_shared; }
 inline void assume_global(const void*) {}
 inline void prefetch(const void*) {}
+inline auto kept(auto value) { return value; }
 inline uint4 load_fresh(const uint4* p) { return *p; }
+inline void add_release(u32* counter, u32 value) { *counter += value; }
+inline u32 load_acquire(const u32* counter) { return *counter; }
+inline void nap() { __builtin_trap(); }  // warps run in turn, so nothing would end the wait
 inline u32 two_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
 
 inline u32 subtract_halves(u32 a, u32 b) {

@@ -3,44 +3,30 @@
 
 using namespace moe;
 
-// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x + bias), for one row.
-MOE_INLINE void linear(const float* x, int width, int accumulate, float scale, const float* gate,
-                       const Targets& targets) {
+// out = (accumulate ? out : 0) + scale * sigmoid(gate) * (weights x + bias), for one row. A block
+// takes a slice, so a small matrix keeps more warps busy than it would in `linear_1_rows`.
+extern "C" __global__ void __launch_bounds__(TEAM, 6)
+    linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate,
+               Targets targets) {
     int block = blockIdx.x;
     Target target = targets.at[0];
 #pragma unroll
     for (int i = 1; i < MAX_TARGETS; i++)
         if (block >= target.blocks) block -= target.blocks, target = targets.at[i];
-    const int rows = target.rows, each = target.slice_rows, stride = target.blocks * each;
-    auto slice = [&](int first) {
-        return Slice(target.weights, target.format, width, first, min(each, rows - first));
-    };
+    const int each = target.slice_rows, first = block * each;
+    const Slice slice(target.weights, target.format, width, first,
+                      min(each, int(target.rows) - first));
 
-    slice(block * each).fetch();
-    auto inputs = inputs_from([=](int t) { return x + t * width; }, 1, width);
+    slice.fetch();
+    auto inputs = inputs_from([=](int) { return x; }, 1, width);
     bool is_float = false;
     with_format(target.format, [&](auto f) { is_float = decltype(f)::IS_FLOAT; });
     if (!is_float) inputs.round();
-    for (int first = block * each; first < rows; first += stride) {
-        slice(first).multiply<1>(inputs, [&](int row, int t, float sum) {
-            float* out = target.out + t * rows + first + row;
-            if (target.bias) sum += target.bias[first + row];
-            *out = accumulate ? fmaf(gate ? scale * sigmoid(gate[t]) : scale, sum, *out) : sum;
-        });
-    }
-}
-
-extern "C" __global__ void __launch_bounds__(TEAM, 6)
-    linear_one(const float* x, int count, int width, int accumulate, float scale, const float* gate,
-               Targets targets) {
-    linear(x, width, accumulate, scale, gate, targets);
-}
-
-// The same with fewer registers. More blocks at once pay only when there are many waves of them.
-extern "C" __global__ void __launch_bounds__(TEAM, 8)
-    linear_tall(const float* x, int count, int width, int accumulate, float scale,
-                const float* gate, Targets targets) {
-    linear(x, width, accumulate, scale, gate, targets);
+    slice.multiply<1>(inputs, [&](int row, int, float sum) {
+        float* out = target.out + first + row;
+        if (target.bias) sum += target.bias[first + row];
+        *out = accumulate ? fmaf(gate ? scale * sigmoid(*gate) : scale, sum, *out) : sum;
+    });
 }
 
 // out[r] = weights x[gather ? gather[r] : r] + bias, for a short prefill's experts.

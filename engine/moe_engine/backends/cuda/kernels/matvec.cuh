@@ -1,9 +1,9 @@
-// Matrices times up to MAX_ROWS activations, with the CPU's bits (see formats.h).
+// Matrices times up to MAX_ROWS activations, with the CPU's bits (see formats.h), without the
+// tensor cores. Eight threads share a row, so a small matrix keeps more of them busy than in
+// slices.cuh.
 #pragma once
-#include "formats.h"
-#include "launches.h"
-#include "mailbox.h"
-#include "reduce.cuh"
+#include "float_row.cuh"
+#include "rounded_rows.cuh"
 
 namespace moe {
 
@@ -14,34 +14,13 @@ struct Inputs {
     Source source;
     int count, width;
 
-    static_assert(sizeof(uint4) + sizeof(float2) == ROUNDED_GROUP_BYTES);
-    __device__ uint4* codes() const { return (uint4*)dynamic_shared(); }
-    __device__ float2* factors() const { return (float2*)(codes() + count * width / GROUP); }
+    __device__ RoundedGroups rounded() const { return {dynamic_shared(), count * width / GROUP}; }
 
     // The whole block must take part.
     __device__ void round() const {
         const int groups = width / GROUP;
-        for (int i = threadIdx.x; i < count * groups; i += blockDim.x) {
-            const float4* from = (const float4*)(source(i / groups) + i % groups * GROUP);
-            float4 x[4];
-            float largest = 0;
-            for (int j = 0; j < 4; j++) {
-                x[j] = from[j];
-                largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))),
-                                fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
-            }
-            Rounding rounding = int8_rounding(largest);
-            auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
-            u32 words[4];
-            int sum = 0;
-            for (int j = 0; j < 4; j++) {
-                words[j] =
-                    byte(x[j].x) | byte(x[j].y) << 8 | byte(x[j].z) << 16 | byte(x[j].w) << 24;
-                sum = __dp4a(int(words[j]), 0x01010101, sum);
-            }
-            codes()[i] = {words[0], words[1], words[2], words[3]};
-            factors()[i] = {rounding.scale, float(sum)};
-        }
+        for (int i = threadIdx.x; i < count * groups; i += blockDim.x)
+            rounded().round(i, source(i / groups) + i % groups * GROUP);
         __syncthreads();
     }
 };
@@ -57,8 +36,7 @@ MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
     const u32 lane = threadIdx.x % 8, first = (lane & (F::PAIR - 1)) | (lane & ~(F::PAIR - 1)) << 1;
     const u32 groups = x.width / GROUP,
               spans = F::WEIGHTS == SPAN ? groups / 16 : (groups + 15 - first) / 16;
-    const uint4* codes = x.codes();
-    const float2* factors = x.factors();
+    const auto [codes, factors] = x.rounded();
     float totals[N][2] = {}, own = 0;
     constexpr int unrolled = N == 1 ? 2 : 1;  // 4 costs a tenth of the trunk's speed
 #pragma unroll unrolled
@@ -99,23 +77,6 @@ MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
     return own;
 }
 
-// By a warp.
-template <class F>
-MOE_INLINE float float_dot(const u8* row, const float* x, int width) {
-    struct alignas(4 * F::BYTES) Four {
-        typename F::Stored at[4];
-    };
-    float4 total = {};
-#pragma unroll 8
-    for (int k = threadIdx.x % 32; k < width / 4; k += 32) {
-        Four w = ((const Four*)row)[k];
-        float4 v = ((const float4*)x)[k];
-        total = {fmaf(F::value(w.at[0]), v.x, total.x), fmaf(F::value(w.at[1]), v.y, total.y),
-                 fmaf(F::value(w.at[2]), v.z, total.z), fmaf(F::value(w.at[3]), v.w, total.w)};
-    }
-    return across<32>((total.x + total.y) + (total.z + total.w), Add{});
-}
-
 // Up to SLICE_ROWS rows of a matrix, for one team.
 struct Slice {
     const u8* data;
@@ -144,8 +105,9 @@ struct Slice {
             if constexpr (F::IS_FLOAT) {
                 for (int row = member / 32; row < rows; row += TEAM / 32)
                     for (int t = 0; t < x.count; t++) {
-                        float sum = float_dot<F>(data + row * row_size, x.source(t), x.width);
-                        if (member % 32 == 0) store(row, t, sum);
+                        float sum[1];
+                        float_row<F>(sum, data, row, x.width, [&](int) { return x.source(t); });
+                        if (member % 32 == 0) store(row, t, sum[0]);
                     }
             } else {
                 const int row = member / 8;

@@ -14,6 +14,16 @@ MOE_INLINE u8* dynamic_shared() {
 MOE_INLINE void assume_global(const void* p) { __builtin_assume(__isGlobal(p)); }
 MOE_INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+// The same value, which the compiler must now keep in a register instead of working it out again
+// in every round of a loop. The whole warp must take part.
+MOE_INLINE u32 kept(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+template <class T>
+MOE_INLINE const T* kept(const T* global) {
+    const u64 address = __cvta_generic_to_global(global);
+    return (const T*)__cvta_global_to_generic(__shfl_sync(~0u, address, threadIdx.x % 32));
+}
+
 MOE_INLINE u64 nanoseconds() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -28,6 +38,19 @@ MOE_INLINE uint4 load_fresh(const uint4* p) {
                  : "l"(p));
     return v;
 }
+
+// Whoever sees this addition through `load_acquire` also sees what was written before it.
+MOE_INLINE void add_release(u32* counter, u32 value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+MOE_INLINE u32 load_acquire(const u32* counter) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
+MOE_INLINE void nap() { asm volatile("nanosleep.u32 100;"); }
 
 MOE_INLINE u32 two_halves(float low, float high) {
 #if __CUDA_ARCH__ >= 800 && !defined(AS_TURING)

@@ -87,29 +87,12 @@ extern "C" __global__ void route(int* experts, float* weights, const float* logi
     }
 }
 
-// One block. Brings the host's plan into VRAM.
-extern "C" __global__ void await_plan(Link* link, Mailbox* box, int pairs, u64 timeout_ns) {
-    if (threadIdx.x == 0) {
-        await_ticket(link, box, &box->planned, ++link->ticket, timeout_ns);
-        link->planned_at = nanoseconds();
-    }
-    __syncthreads();
-    const int bytes = sizeof(Plan) - (MAX_PAIRS - pairs) * sizeof(Job);
-    for (int i = threadIdx.x; 16 * i < bytes; i += blockDim.x)
-        ((uint4*)&link->plan)[i] =
-            link->failed ? uint4{} : load_fresh((const uint4*)&box->plan + i);
-}
-
 // Grid: (hidden / threads, rows). `results` is [pairs, hidden], for the pairs that the GPU
 // computed.
 extern "C" __global__ void add_results(float* total, const float* results, const float* weights,
-                                       float scale, int hidden, int used, Link* link, Mailbox* box,
-                                       u64 timeout_ns) {
+                                       float scale, int hidden, int used, const Link* link,
+                                       Mailbox* box) {
     const int k = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y;
-    if (link->plan.cpu_pair_count) {
-        if (threadIdx.x == 0) await_ticket(link, box, &box->computed, link->ticket, timeout_ns);
-        __syncthreads();
-    }
     if (k >= hidden) return;
     float values[MAX_USED], sum = total[row * hidden + k];
 #pragma unroll

@@ -135,7 +135,7 @@ def few_rows(bench: Bench, format: Format) -> Results:
     """Steps of up to 2 and up to 4 rows have kernels of their own."""
     bench.ops.phase = Phase.DECODE
     matrix = bench.matrix(format, 35, 512)
-    for rows in (2, 3):
+    for rows in (2, 3, 5):
         (out,) = bench.ops.linear(_already_rounded(bench, rows, matrix.width), matrix)
         yield Result(bench.read(out), F32_SUMS)
 

@@ -61,9 +61,8 @@ def list_checks(model: Model, multiprocessors: int) -> CheckList:
     tiles = [Tile(0, 1, 0)]
     model.step(survey, survey.empty(1, model.hidden), tiles)
     if model.draft_head:
-        model.draft_head.draft(
-            survey, survey.empty(1 + model.draft_head.summary_rows, model.hidden), tiles
-        )
+        inputs = survey.empty(1 + model.draft_head.summary_rows, model.hidden)
+        model.draft_head.draft(model.vocab, survey, inputs, tiles)
     survey.note("sampling", checks.sampling)
     layout = ExpertLayout(survey.kinds, survey.used + SPARE_EXPERTS, survey.used, survey.used)
     return CheckList(list(survey.found.values()), layout)
@@ -107,7 +106,7 @@ class Survey(EntrySurvey):
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         for format in (matrix.format for matrix in matrices):
             subject = f"{format.name} matrices"
-            tall = (matmul.tall_blocks(self._multiprocessors) + 1) * matmul.rows_in_slice(format)
+            tall = matmul.tall_rows(self._multiprocessors) + 1
             self.note(subject, checks.products, format)
             self.note(subject, checks.few_rows, format)
             self.note(subject, checks.tall_product, format, tall)
