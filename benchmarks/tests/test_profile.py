@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from benchmarks.forecast import comparison
 from benchmarks.profile.confined import Confined
 from benchmarks.profile.summary import summary
 from tests.support.paths import ROOT
@@ -37,6 +38,9 @@ def test_a_profile_that_cannot_start_does_not_lose_the_next(tiny_model, tmp_path
     assert first["ram_hit_share"] + first["disk_hit_share"] == pytest.approx(1)
     assert 20 << 20 < ours["launches"][0]["peak_unreclaimable_bytes"] < 1 << 30
     assert "Decode" in done.stdout and "Follow-ups" in done.stdout
+    assert ours["launches"][0]["status"]["engine"]["drafts"] is None
+    lines = list(comparison({"profiles": results}, tiny_model("granite")))
+    assert lines[0] == "4gb: its speed was not measured" and "planned" in lines[1]
     follow_ups = 2 + 2 + 8 + 2 + 21 + 2 + 4 + 2 + 10 + 2  # each begins with a reply's last token
     assert ours["conversation"]["tokens"] == 64 + follow_ups + 11 * 2 - 10
     company = ours["company"]

@@ -40,6 +40,7 @@ TENSOR_SHARE = 0.7
 
 # The host, fitted to six Xeon cores.
 LONE_READ_SHARE = 0.75  # of the disk's rate, when one expert is read at a time
+PREFETCH_GAIN = 0.1  # of decoding's wait for the disk, after the cost of guessing
 READ_AHEAD_SHARE = 0.92  # of the disk's rate, while a prompt reads ahead
 CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
 # Fitted to one EPYC core.

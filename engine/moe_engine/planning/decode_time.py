@@ -28,6 +28,8 @@ class DecodeTime:
         layers = len(model.experts.layers)
         choices = rows * model.experts.used
         from_disk = layers * choices * self._hits["disk"] * self._expert_bytes
+        if "prefetch" in self._placement.ram:
+            from_disk *= 1 - fit.PREFETCH_GAIN
         disk = from_disk / fit.LONE_READ_SHARE + rows * work.ngram_read_bytes(model)
         seconds = {"disk": disk / self._rates["disk"]}
         if not self._placement.vram:

@@ -240,6 +240,15 @@ def test_a_verdict_is_remembered_until_the_driver_changes(start, tmp_path, monke
     assert tests.call_count == 2
 
 
+def test_a_later_start_reserves_the_stack_that_the_test_needed(start, monkeypatch):
+    monkeypatch.setattr(verdict, "first_mismatch", mock.Mock(return_value=""))
+    with mock.patch.object(emulator.EmulatedGpu, "stack_bytes", return_value=112):
+        start()
+    with mock.patch.object(emulator.EmulatedGpu, "reserve_stack") as reserve:
+        start()
+    reserve.assert_called_once_with(112)
+
+
 def test_a_damaged_verdict_is_made_again_and_a_later_one_is_left(start, tmp_path, monkeypatch):
     tests = mock.Mock(return_value="")
     monkeypatch.setattr(verdict, "first_mismatch", tests)

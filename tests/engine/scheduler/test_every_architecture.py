@@ -101,6 +101,9 @@ def test_a_trunk_partly_in_ram_changes_no_reply(path, gpu_backend):
     if (path.stem, gpu_backend) == ("qwen3next", "emulated"):
         pytest.skip("it takes long, and its blocks are those of tests/engine/runner/test_spill.py")
     settings = {"backend": gpu_backend, "ram_limit": 4096 * MIB, "context": 1024, "draft_tokens": 2}
+    if gpu_backend == "cuda":  # the start that tests the kernels leaves the driver a little more
+        with rig(path, **settings):
+            pass
     limit, replies = None, []
     for _ in range(2):
         with rig(path, vram_limit=limit, **settings) as r:

@@ -82,6 +82,15 @@ class Gpu:
             cu.cuGreenCtxDestroy(self._green_context)
         _checked(cu.cuDevicePrimaryCtxRelease(self._device))
 
+    def stack_bytes(self) -> int:
+        """Of each thread: what the kernels that have run so far need."""
+        return int(_checked(cu.cuCtxGetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE)))
+
+    def reserve_stack(self, nbytes: int) -> None:
+        """Takes now the VRAM that a kernel with so large a stack would take at its first launch."""
+        if nbytes > self.stack_bytes():
+            _checked(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, nbytes))
+
     def clock_hz(self) -> float:
         return 1e3 * self._attribute("CLOCK_RATE")
 

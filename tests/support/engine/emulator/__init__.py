@@ -111,6 +111,12 @@ class EmulatedGpu:
         self._memory, self._sizes, self._recording = HostMemory(), {}, None
         self._launch = _fibres()
 
+    def stack_bytes(self):
+        return 0
+
+    def reserve_stack(self, nbytes):
+        pass
+
     def clock_hz(self):
         return 1.5e9
 

@@ -29,6 +29,7 @@ REMEDY = "update the driver and the nvidia-cuda-nvrtc package"
 class Verdict(msgspec.Struct):
     maker: str  # the card, the driver and the compiler
     mismatch: str  # what they got wrong; empty if nothing
+    stack_bytes: int = 0  # that the test's kernels made the context reserve
 
     @property
     def complaint(self) -> str:
@@ -55,7 +56,8 @@ def require_right_results(
     if verdict is None:
         disk = Disk(model.file.paths, threads=1)
         kv = KV_FORMATS[settings.kv_type]
-        verdict = Verdict(maker, first_mismatch(launch, listed, kv, disk))
+        mismatch = first_mismatch(launch, listed, kv, disk)
+        verdict = Verdict(maker, mismatch, gpu.stack_bytes())
         if path and not envelope.is_later(path):
             with contextlib.suppress(OSError):  # the next start tests again
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +65,7 @@ def require_right_results(
     if verdict.mismatch:
         again = f", or delete kernels/{path.name} in the cache to test again" if path else ""
         raise GpuUnusable(f"{verdict.complaint}; {REMEDY}{again}")
+    gpu.reserve_stack(verdict.stack_bytes)  # or the memory plan would miss it
 
 
 def known_complaints(gpu: Gpu, cache_dir: str | None) -> list[str]:
