@@ -160,7 +160,7 @@ def test_attention_across_splits(tuned_backend, monkeypatch):
         from moe_engine.runner.memory_plan import Pacing
 
         monkeypatch.setattr(
-            "moe_engine.backends.cuda.ops.GPU_PACING", Pacing(0, 0, attention_splits=3)
+            "moe_engine.backends.cuda.attention.GPU_PACING", Pacing(0, 0, attention_splits=3)
         )
     chunks = 17 if tuned_backend == "cuda" else 1
     steps = [(False, 505, 0)] * chunks + [(True, 8, 0), (False, 30, 0), (True, 2, 2)]

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from moe_engine import _native
 from moe_engine._native import (
     DELTA_BLOCK_VALUES,
     DELTA_DIM,
-    PAGE_TOKENS,
-    PREFILL_QUERIES,
-    PREFILL_WARP_DIMS,
 )
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda import (
+    attention,
     decode_experts,
     delta_prompt,
     gemm,
@@ -21,7 +17,6 @@ from moe_engine.backends.cuda import (
     matmul,
     sparse_attention,
 )
-from moe_engine.backends.cuda.compiler import AttentionShape
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import (
@@ -52,7 +47,6 @@ from moe_engine.ops.tensors import (
     Tensor,
     Tile,
 )
-from moe_engine.runner.memory_plan import GPU_PACING
 
 
 class CudaOps(CudaStreamOps):
@@ -156,34 +150,19 @@ class CudaOps(CudaStreamOps):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
         rows = q.rows
-        heads = layer.heads
-        kv_heads = layer.kv_heads
-        dim = layer.dim
-        launch = partial(self.launch, shape=AttentionShape(dim, heads // kv_heads))
-        out = self.empty(rows, heads * dim)
-        queries = self.empty(rows, heads * dim).address
-        fields = self._pack_attention(out, q, k, v, layer, tile)
-        launch("prepare_attention", (rows, heads + 2 * kv_heads), dim, queries, fields)
-        if not heads:
+        launch = self.launch
+        out = self.empty(rows, layer.heads * layer.dim)
+        queries = self.empty(rows, out.width).address
+        arguments = queries, self._pack_attention(out, q, k, v, layer, tile), layer, rows
+        attention.prepare(self, launch, *arguments)
+        if not layer.heads:
             return out
         if layer.selection:
-            sparse_attention.attend_selected(self, launch, queries, fields, layer, rows)
+            sparse_attention.attend_selected(self, attention.for_layer(launch, layer), *arguments)
         elif self.phase is Phase.DECODE:
-            splits = min(GPU_PACING.attention_splits, ceil_div(layer.window, PAGE_TOKENS) + 1)
-            partials = self.empty(rows * heads * splits, dim + 8).address
-            launch("attend_split", (splits, kv_heads, rows), 256, partials, queries, fields)
-            launch("merge_splits", (dim // 32, heads, rows), 256, partials, splits, fields)
+            attention.attend_in_splits(self, launch, *arguments)
         else:
-            block_queries = PREFILL_QUERIES // ceil_div(dim, PREFILL_WARP_DIMS)
-            launch(
-                "attend_prefill",
-                (ceil_div(rows * heads // kv_heads, block_queries), kv_heads),
-                2 * PREFILL_QUERIES,
-                queries,
-                fields,
-            )
-            if layer.gated or self.kv.rotated:
-                launch("finish_heads", (rows * heads,), dim, fields)
+            attention.attend_prefill(self, launch, *arguments)
         return out
 
     def latent_attention(self, q: Tensor, kv: Tensor, layer: Latent, tile: Tile) -> Tensor:

@@ -15,6 +15,7 @@ from moe_engine._native import (
     SELECTED_PREFILL_ROWS,
 )
 from moe_engine.arithmetic import ceil_div
+from moe_engine.backends.cuda.attention import merge_splits
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.ops.base import Ops
 from moe_engine.ops.indexer import Indexer, score_pitch
@@ -82,7 +83,7 @@ def attend_selected(
         partials = ops.empty(rows * layer.heads * splits, layer.dim + 8).address
         grid = splits, layer.kv_heads, rows
         launch("attend_selected", grid, 4 * PAGE_TOKENS, partials, *arguments)
-        launch("merge_splits", (layer.dim // 32, layer.heads, rows), 256, partials, splits, fields)
+        merge_splits(launch, partials, splits, fields, layer, rows)
     else:
         blocks = ceil_div(rows, SELECTED_PREFILL_ROWS), layer.kv_heads
         launch("attend_selected_prefill", blocks, 32 * SELECTED_PREFILL_ROWS, *arguments)

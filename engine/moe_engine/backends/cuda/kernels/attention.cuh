@@ -12,6 +12,9 @@ MOE_INLINE u8* kv_tile(const Attention& a, const Row& row, int position, int ind
     return tile;
 }
 
+// `age` is the query's position less the key's. A key ahead of the query counts as very old.
+MOE_INLINE bool is_seen(const Attention& a, int age) { return u32(age) < u32(a.window); }
+
 // By whole warps. `head` is row * heads + the head's number.
 MOE_INLINE void write_output(const Attention& a, i64 head, int d, float value) {
     value = spread(value);
