@@ -32,6 +32,10 @@ class Devices(Protocol):
 
     cpu_remedy: str  # how this command's user asks for the CPU
 
+    def glance_at_gpu(self, model: Model) -> GpuBudgets:
+        """The budgets before any kernel is compiled, which are a little too large. Raises
+        GpuUnusable."""
+
     def open_gpu(self, model: Model) -> GpuBudgets:
         """Raises GpuUnusable."""
 
@@ -39,7 +43,7 @@ class Devices(Protocol):
         """Raises GpuUnusable."""
 
     def close_gpu(self) -> None:
-        """Undoes `open_gpu`, even one that failed halfway."""
+        """Undoes those two, even if they failed halfway."""
 
     def cpu_budget(self) -> Budget:
         """The RAM of an engine that runs without the GPU."""
@@ -51,6 +55,10 @@ class StartPlan:
     memory: MemoryPlan  # which has a VRAM budget if the GPU was chosen
     notes: tuple[str, ...]  # for the user
     awaited_vram: int | None = None  # see `Ready`
+
+
+class _HeadInTheWay(Exception):
+    """Its text goes on from "the MTP head"."""
 
 
 def plan_start(model: Model, settings: EngineSettings, devices: Devices) -> StartPlan:
@@ -105,13 +113,12 @@ def _plan_on(
 ) -> StartPlan:
     """Plans for one device. With `auto` drafts, a head that is in the way is left out, and the
     start is then that of a model that never had one."""
-    if not model.draft_head or settings.draft_tokens is not None:
+    if not _may_leave_head(model):
         return plan(model, settings, devices)
     try:
-        start = plan(model, settings, devices)
-        if not (objection := objection_to_head(model, settings, start.memory)):
-            return start
-        devices.close_gpu()
+        return plan(model, settings, devices)
+    except _HeadInTheWay as error:
+        objection = str(error)
     except DoesNotFit:
         objection = "does not fit"
     except GpuUnusable:
@@ -124,10 +131,26 @@ def _plan_on(
     return replace(start, notes=(*start.notes, note))
 
 
+def _may_leave_head(model: Model) -> bool:
+    return bool(model.draft_head) and model.draft_tokens is None
+
+
+def _plan_memory(
+    model: Model, settings: EngineSettings, ram: Budget, vram: Budget | None
+) -> MemoryPlan:
+    plan = make_plan(model, settings, ram, vram)
+    if _may_leave_head(model) and (objection := objection_to_head(model, settings, plan)):
+        raise _HeadInTheWay(objection)
+    return plan
+
+
 def _plan_gpu(model: Model, settings: EngineSettings, devices: Devices) -> StartPlan:
     try:
+        if _may_leave_head(model):  # which is best found before its kernels are compiled
+            gpu = devices.glance_at_gpu(model)
+            _plan_memory(model, settings, gpu.ram, gpu.vram)
         gpu = devices.open_gpu(model)
-        plan = make_plan(model, settings, gpu.ram, gpu.vram)
+        plan = _plan_memory(model, settings, gpu.ram, gpu.vram)
         if settings.device == "auto":
             devices.check_gpu_is_faster()
     except BaseException:
@@ -137,5 +160,5 @@ def _plan_gpu(model: Model, settings: EngineSettings, devices: Devices) -> Start
 
 
 def _plan_cpu(model: Model, settings: EngineSettings, devices: Devices) -> StartPlan:
-    plan = make_plan(model, settings, devices.cpu_budget(), None)
+    plan = _plan_memory(model, settings, devices.cpu_budget(), None)
     return StartPlan(model, plan, (*plan.notes, *setting_notes(model, settings, False)))

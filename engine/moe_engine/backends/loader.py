@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_engine import _native
+from moe_engine.backends.card_memory import CardMemory
 from moe_engine.backends.cpu import CpuOps
 from moe_engine.backends.cpu_vision import CpuVisionOps
 from moe_engine.backends.cuda import probe
@@ -113,18 +114,18 @@ class _Loader:
         self._gpu_setup: GpuSetup | None = None
         self._gpu_experts: HostExperts | None = None
 
+    def glance_at_gpu(self, model: Model) -> GpuBudgets:
+        vram = CardMemory.of(self._card()).budget(model, self.settings, self.ram_limit)
+        return GpuBudgets(self._ram_budget(), vram, ())
+
     def open_gpu(self, model: Model) -> GpuBudgets:
         self.model = model
-        if len(self.refusals) >= LOAD_TRIES:
-            raise probe.GpuAway(f"{self.refusals[-1]}; close other programs that use the card")
-        self._gpu = probe.open_gpu()
-        if self.settings.multiprocessor_limit:
-            self._gpu.confine(self.settings.multiprocessor_limit)
+        gpu = self._card()
         from moe_engine.backends.cuda.setup import GpuSetup
 
         self._gpu_experts = self._experts(on_gpu=True)
         self.progress("preparing the GPU's kernels", 0.0)
-        self._gpu_setup = GpuSetup(self._gpu, self.model, self.settings, self.ram_limit)
+        self._gpu_setup = GpuSetup(gpu, model, self.settings, self.ram_limit)
         return GpuBudgets(self._ram_budget(), self._gpu_setup.budget, tuple(self._gpu_setup.notes))
 
     def check_gpu_is_faster(self) -> None:
@@ -200,6 +201,15 @@ class _Loader:
             identity = hash_with_evidence(b"", projector.file)
             engine.image_encoder = ImageEncoder(projector, identity, engine.ram, ops_for(projector))
         return engine
+
+    def _card(self) -> Gpu:
+        if len(self.refusals) >= LOAD_TRIES:
+            raise probe.GpuAway(f"{self.refusals[-1]}; close other programs that use the card")
+        if not self._gpu:
+            self._gpu = probe.open_gpu()
+            if self.settings.multiprocessor_limit:
+                self._gpu.confine(self.settings.multiprocessor_limit)
+        return self._gpu
 
     def _ram_budget(self) -> Budget:
         return Budget(

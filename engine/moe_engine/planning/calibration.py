@@ -21,11 +21,11 @@ EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be writt
 # The card, fitted to the kernels' times for the Qwen3.6 stand-in on an H200: on 16 multiprocessors
 # for the work that one of them does in a clock, and on all 132 for the times that do not scale.
 # Decoding. A product is one multiplication and one addition.
-TRUNK_PRODUCTS = 12.0
+TRUNK_PRODUCTS = 15.0
 EXPERT_PRODUCTS = 9.5
-ATTENTION_PRODUCTS = 20.0
+ATTENTION_PRODUCTS = 55.0
 STATE_BYTES = 5.5  # of recurrent state
-FURTHER_ROW_COST = 0.22  # of the first row's arithmetic in the trunk
+FURTHER_ROW_COST = 0.15  # of the first row's arithmetic in the trunk and in attention
 VRAM_SHARE = 0.85  # of the memory's rate
 LAYER_SECONDS = 50e-6  # a layer's small kernels, and its round trip to the host
 STEP_SECONDS = 0.3e-3  # the host's work between two steps
@@ -40,7 +40,7 @@ TENSOR_SHARE = 0.7
 
 # The host, fitted to six Xeon cores.
 LONE_READ_SHARE = 0.75  # of the disk's rate, when one expert is read at a time
-PREFETCH_GAIN = 0.1  # of decoding's wait for the disk, after the cost of guessing
+PREFETCH_GAIN = 0.2  # of decoding's wait for the disk, where 64% of the misses are foreseen
 READ_AHEAD_SHARE = 0.92  # of the disk's rate, while a prompt reads ahead
 CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
 # Fitted to one EPYC core.

@@ -90,14 +90,15 @@ class DecodeTime:
 
     def _trunk_on_gpu(self, rows: int) -> float:
         model = self._model
-        products = work.trunk_products(model) * (1 + fit.FURTHER_ROW_COST * (rows - 1))
-        attention = work.attention_products(model, self._placement.tokens)
+        effort = 1 + fit.FURTHER_ROW_COST * (rows - 1)
+        products = effort * work.trunk_products(model)
+        attention = effort * work.attention_products(model, self._placement.tokens)
         state = model.recurrent_bytes  # which is read once, and written for each row
         return (
             fit.STEP_SECONDS
             + len(model.layers) * fit.LAYER_SECONDS
             + self._on_gpu(model.weights.nbytes, products / fit.TRUNK_PRODUCTS)
-            + rows * self._on_gpu(self._kv_bytes(), attention / fit.ATTENTION_PRODUCTS)
+            + self._on_gpu(self._kv_bytes(), attention / fit.ATTENTION_PRODUCTS)
             + self._on_gpu((1 + rows) * state, (1 + rows) / 2 * state / fit.STATE_BYTES)
         )
 

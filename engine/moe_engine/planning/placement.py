@@ -124,6 +124,9 @@ class _EstimatedDevices:
     gateway_headroom: int
     cpu_remedy = "set engine.device to cpu"
 
+    def glance_at_gpu(self, model: Model) -> GpuBudgets:
+        return self.open_gpu(model)
+
     def open_gpu(self, model: Model) -> GpuBudgets:
         hardware = self.hardware
         if not hardware.card:

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
+from moe_engine.backends.cuda import setup
 from moe_engine.backends.cuda.probe import GpuUnusable
 from moe_engine.backends.device_choice import Devices, GpuBudgets, plan_start
 from moe_engine.errors import UserError
@@ -13,6 +14,7 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.memory_plan import Budget, DoesNotFit, make_plan
+from tests.support.engine.driver import feed, running
 
 AMPLE = Budget(8192 * MIB, 0)
 TINY = Budget(MIB, 0)
@@ -30,6 +32,7 @@ def plan(tiny_model):
 def devices_with(ram=AMPLE, vram=AMPLE):
     devices = mock.Mock(Devices)
     devices.open_gpu.return_value = GpuBudgets(ram, vram, ())
+    devices.glance_at_gpu.return_value = GpuBudgets(ram, vram, ())
     devices.cpu_budget.return_value = AMPLE
     return devices
 
@@ -71,6 +74,17 @@ def test_a_head_never_costs_a_start_its_card_or_context(with_head):
     assert heads == {False, True}
 
 
+@pytest.mark.slow
+def test_no_kernel_is_compiled_for_a_head_that_is_left_out(tiny_model, monkeypatch):
+    compiled = mock.Mock(wraps=setup._tested_kernels)
+    monkeypatch.setattr(setup, "_tested_kernels", compiled)
+    with running(tiny_model(), "emulated", draft_tokens=None, vram_limit=300 * MIB) as engine:
+        assert engine.vram and "the MTP head would" in engine.notes[-1]
+        assert not engine.runner.model.draft_head
+        assert feed(engine.runner, engine.runner.sequences.create(), [5]).any()
+    assert [call.args[1].draft_head for call in compiled.mock_calls] == [None]
+
+
 def test_a_head_whose_kernels_fail_is_left_out_unless_it_is_asked_for(with_head):
     def open_gpu(model):
         if model.draft_head:
@@ -83,7 +97,8 @@ def test_a_head_whose_kernels_fail_is_left_out_unless_it_is_asked_for(with_head)
     start = plan_start(model, settings, devices)
     assert start.memory.vram and not start.model.draft_head
     assert "the MTP head does not run on this card" in start.notes[-1]
-    assert plan_start(model, replace(settings, draft_tokens=2), devices).model.draft_head
+    settings = replace(settings, draft_tokens=2)
+    assert plan_start(build_model(model.file, settings), settings, devices).model.draft_head
 
 
 def test_a_damaged_head_stops_only_a_start_that_asks_for_it(with_head, caplog):

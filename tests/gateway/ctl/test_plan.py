@@ -65,7 +65,7 @@ def test_it_agrees_with_the_daemon(plan, start, tiny_model, ctl):
 
 
 def test_it_agrees_with_the_engine_on_a_card(plan, tiny_model, gpu_backend):
-    with rig(tiny_model(), backend=gpu_backend, experts_vram=16 * MIB) as engine:
+    with rig(tiny_model(), None, gpu_backend, experts_vram=16 * MIB, draft_tokens=None) as engine:
         stats = engine.stats()
     with emulated_gpu() if gpu_backend == "emulated" else contextlib.nullcontext():
         forecast = plan(*RATES, model=tiny_model(), cache__experts_vram="16M")
