@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_CPU_PAIRS = 768  # their results need pinned RAM
+MOST_CPU_PAIRS = 1024  # their results need pinned RAM
 # Of the time that one row takes, which is mostly reading and decoding the weights: on a Xeon core,
 # 190 us for the first row of a Qwen3.6 expert and 45 us for each further one.
 FURTHER_ROW_COST = 0.25

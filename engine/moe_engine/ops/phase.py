@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-SHORT_PREFILL_TOKENS = 512
+SHORT_PREFILL_TOKENS = 1024
 
 
 class Phase(Enum):

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine._native import ONLY_IN_RAM, Product
-from moe_engine.backends.cuda import gemm, int8_gemm
+from moe_engine.backends.cuda import exact_gemm, gemm, int8_gemm
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
-from moe_engine.backends.cuda.matmul import activate, exact_products
+from moe_engine.backends.cuda.matmul import activate
 from moe_engine.backends.cuda.pairs import Pairs
 from moe_engine.backends.cuda.side_stream import SideStream
 from moe_engine.backends.cuda.streaming import ExpertStream, Parts
@@ -125,10 +125,11 @@ class PrefillExperts:
             first, end = pairs.span(group)
             outs = gate.address, up.address, results.slice(first, 0).address
             gate_and_up, down = pairs.products(group, parts, outs)
-            middle = up.slice(0, end - first)
-            exact_products(launch, u, gate_and_up, pairs.rows_from(first))
-            activate(launch, middle, gate, up, layer.activation)
-            exact_products(launch, middle, down)
+            gates, ups = (buffer.slice(0, end - first) for buffer in (gate, up))
+            gather = pairs.rows_from(first)
+            exact_gemm.feed_forward(
+                launch, u, gather, gate_and_up, gates, ups, layer.activation, down
+            )
 
         share = self._share(routing.layer, pairs)
         groups = pairs.group(share.on_cpu)
