@@ -26,7 +26,8 @@ BUILDS = {
 def main() -> None:
     names = [format.name for format in FORMATS.values()]
     for index, (capability, (dim, heads, kv)) in enumerate(BUILDS.items()):
-        defines = format_defines(names[index :: len(BUILDS)])
+        own = names[index :: len(BUILDS)]
+        defines = format_defines(own[::2], own[1::2])  # both parts decode with slices.cuh
         defines |= {"KV_FORMAT": kv}
         needs: list[Need] = [AttentionShape(dim, heads), *OPTIONAL_FILES]
         images = compile_kernels(capability, defines, needs, None)

@@ -27,6 +27,12 @@ OPTIONAL_FILES = frozenset(
     {"attention_selected", "delta_prompt", "deltanet", "entries", "indexer", "latent", "streams"}
 )
 IMAGE_ENCODER = "vision/encoder"  # a need that is compiled alone, when the first image arrives
+# Files that take seconds for each weight format, and meet those of one part of a model only.
+FORMATS_OF_FILE = {
+    "exact_gemm": "EXPERT_FORMATS(X)",
+    "experts": "EXPERT_FORMATS(X)",
+    "linear_rows": "TRUNK_FORMATS(X)",
+}
 COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
 
 
@@ -88,9 +94,16 @@ def kernel_names(source: str) -> list[str]:
     return re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
 
 
-def format_defines(names: Iterable[str]) -> dict[str, object]:
-    """Gives the defines that restrict the kernels to these weight formats."""
-    return {"MOE_FORMATS(X)": " ".join(f"X({name})" for name in sorted(names))}
+def format_defines(trunk: Iterable[str], experts: Iterable[str] | None = None) -> dict[str, object]:
+    """Gives the defines that restrict the kernels to these weight formats. Without `experts`,
+    those have the trunk's."""
+    in_trunk = set(trunk)
+    in_experts = in_trunk if experts is None else set(experts)
+    lists = {"MOE": in_trunk | in_experts, "TRUNK": in_trunk, "EXPERT": in_experts}
+    return {
+        f"{part}_FORMATS(X)": " ".join(f"X({name})" for name in sorted(names))
+        for part, names in lists.items()
+    }
 
 
 def header_files() -> list[Path]:
@@ -148,7 +161,10 @@ def compile_kernels(
 
     def code_of(unit: Unit) -> bytes:
         path = unit.path
-        lines = [f"#define {name} {value}\n" for name, value in {**defines, **unit.defines}.items()]
+        own = {**defines, **unit.defines}
+        if (narrower := FORMATS_OF_FILE.get(path.stem)) in own:
+            own["MOE_FORMATS(X)"] = narrower
+        lines = [f"#define {name} {value}\n" for name, value in own.items()]
         source = "".join([*lines, "#line 1\n"]).encode() + path.read_bytes()
         if cache_dir is None:
             return _compile(path.name, source, headers, options)

@@ -47,9 +47,11 @@ from moe_engine.runner.ngram_rows import NgramRows
 
 
 def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
-    parts = [part for layer in model.experts.layers for part in layer.parts]
-    formats = {m.format.name for m in model.weights.matrices} | {p.format.name for p in parts}
-    return {**compiler.format_defines(formats), "KV_FORMAT": KV_FORMATS[kv_type].struct}
+    formats = compiler.format_defines(
+        (matrix.format.name for matrix in model.weights.matrices),
+        (part.format.name for layer in model.experts.layers for part in layer.parts),
+    )
+    return {**formats, "KV_FORMAT": KV_FORMATS[kv_type].struct}
 
 
 def kernel_needs(model: Model) -> set[compiler.Need]:
