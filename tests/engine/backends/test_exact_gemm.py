@@ -19,7 +19,7 @@ SPANS = list(pairwise([0, 1, 14, 18]))  # runs of 1, 8, 5 and 4 rows
 
 @pytest.fixture(scope="module", params=GPUS)
 def gpu(request):
-    with gpu_rig(request.param) as r:
+    with gpu_rig(request.param, optional=["exact_gemm"]) as r:
         yield r
 
 

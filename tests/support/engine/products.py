@@ -17,10 +17,10 @@ GPUS = ["emulated", "cuda", "turing"]
 
 
 @contextlib.contextmanager
-def gpu_rig(backend, formats=ALL):
+def gpu_rig(backend, formats=ALL, optional=()):
     if backend != "emulated" and why_no_gpu():
         pytest.skip(why_no_gpu())
-    with rig(backend, formats=formats) as r:
+    with rig(backend, formats=formats, optional=optional) as r:
         yield r
 
 

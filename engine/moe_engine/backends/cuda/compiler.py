@@ -24,7 +24,16 @@ CODEBOOKS = Path(_native.__file__).with_name("codebooks.h")  # which the build g
 CACHE_MAGIC = b"moe-kernels 1\n"  # then the SHA-256 of the image, then the image
 # The stems of the .cu files that only some models need.
 OPTIONAL_FILES = frozenset(
-    {"attention_selected", "delta_prompt", "deltanet", "entries", "indexer", "latent", "streams"}
+    {
+        "attention_selected",
+        "delta_prompt",
+        "deltanet",
+        "entries",
+        "exact_gemm",
+        "indexer",
+        "latent",
+        "streams",
+    }
 )
 IMAGE_ENCODER = "vision/encoder"  # a need that is compiled alone, when the first image arrives
 # Files that take seconds for each weight format, and meet those of one part of a model only.

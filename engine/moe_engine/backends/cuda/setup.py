@@ -60,6 +60,8 @@ def kernel_needs(model: Model) -> set[compiler.Need]:
     # Qwen4's n-grams always come before a DeltaNet.
     if any(isinstance(spec, DeltaNetSpec | WithNgrams) for spec in model.mixer_specs):
         needs |= {"delta_prompt", "deltanet"}
+    if not model.experts.dense:
+        needs.add("exact_gemm")
     if isinstance(model.residual, Streams):
         needs.add("streams")
     if isinstance(model.residual, MixedStreams):

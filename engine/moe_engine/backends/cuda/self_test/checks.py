@@ -250,7 +250,7 @@ def routing(bench: Bench, count: int, scoring: Scoring) -> Results:
     yield Result(ops.memory.read(weights, np.float32, logits.rows, ops.experts.used), F32_SUMS)
 
 
-def experts(bench: Bench, layer: int) -> Results:
+def experts(bench: Bench, layer: int, is_dense: bool) -> Results:
     """The first steps find the experts in RAM. The later ones find some in VRAM."""
     layout = bench.ops.experts
     hidden = layout.layers[layer].up.width
@@ -260,6 +260,8 @@ def experts(bench: Bench, layer: int) -> Results:
         (Phase.DECODE, 1, EXACT_EXPERTS),
         (Phase.DECODE, 3, EXACT_EXPERTS),
     ):
+        if is_dense and phase is Phase.SHORT_PREFILL:  # such a model's are like any prefill
+            continue
         bench.ops.phase = phase
         with bench.ops.scratch:
             total = bench.normal(rows, hidden, 0.1)

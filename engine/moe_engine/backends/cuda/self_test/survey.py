@@ -238,7 +238,7 @@ class Survey(EntrySurvey):
         kind = _small_experts(self.experts.layers[routing.layer])
         if kind not in self.kinds:
             formats = "/".join(dict.fromkeys(part.format.name for part in kind.matrices))
-            self.note(f"{formats} experts", checks.experts, len(self.kinds))
+            self.note(f"{formats} experts", checks.experts, len(self.kinds), self.experts.dense)
             self.kinds.append(kind)
 
 
