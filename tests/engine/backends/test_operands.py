@@ -8,14 +8,14 @@ from moe_engine.ops.operands import Prepared
 from moe_engine.ops.phase import Phase
 from tests.support.engine.driver import relative_error
 from tests.support.engine.op_rig import rig
-from tests.support.engine.products import GPUS, activations, gpu_rig, matrix
+from tests.support.engine.products import GPUS, NAMED, activations, gpu_rig, matrix
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=GPUS)
 def gpu(request):
-    with gpu_rig(request.param) as r:
+    with gpu_rig(request.param, [NAMED["Q8_0"], NAMED["F32"]]) as r:
         yield r
 
 
