@@ -35,9 +35,14 @@ MOE_INLINE u32 narrowed(float low, float high) {
                       fminf(fmaxf(high, -65504.0f), 65504.0f));
 }
 
+// `gelu` with the card's approximate power and quotient, which are finer than a half.
+MOE_INLINE float quick_gelu(float x) {
+    return __fdividef(x, 1.0f + power_of_two(x * fmaf(x * x, -0.10294324f, -2.30220819f)));
+}
+
 // Grid: (padded rows). The padding is zeros, and `width` is even.
-extern "C" __global__ void vision_matrix(u32* out, const u8* data, int format, int rows, int width,
-                                         int padded_width) {
+extern "C" __global__ void vision_matrix(u32* __restrict__ out, const u8* __restrict__ data,
+                                         int format, int rows, int width, int padded_width) {
     const i64 row = blockIdx.x;
 #pragma unroll 4
     for (int k = 2 * threadIdx.x; k < padded_width; k += 2 * blockDim.x) {
@@ -73,8 +78,9 @@ extern "C" __global__ void vision_positions(float* out, const float* table, int 
 }
 
 // Grid: (rows / 4), with a warp for each row.
-extern "C" __global__ void vision_norm(u32* out, const float* x, const float* weight,
-                                       const float* bias, int width, float epsilon) {
+extern "C" __global__ void vision_norm(u32* __restrict__ out, const float* __restrict__ x,
+                                       const float* __restrict__ weight,
+                                       const float* __restrict__ bias, int width, float epsilon) {
     const i64 row = blockIdx.x * 4 + threadIdx.x / 32;
     const int lane = threadIdx.x % 32;
     x += row * width;
@@ -86,6 +92,7 @@ extern "C" __global__ void vision_norm(u32* out, const float* x, const float* we
     for (int d = lane; d < width; d += 32) squares = fmaf(x[d] - mean, x[d] - mean, squares);
     const float factor = 1.0f / sqrtf(across<32>(squares, Add{}) / width + epsilon);
     auto normed = [&](int d) { return fmaf((x[d] - mean) * factor, weight[d], bias[d]); };
+#pragma unroll 3
     for (int d = 2 * lane; d < width; d += 64)
         out[(row * width + d) / 2] = narrowed(normed(d), normed(d + 1));
 }
@@ -124,8 +131,34 @@ extern "C" __global__ void __launch_bounds__(128, 2)
         end_group();
     };
 
-    float sums[4][8][4] = {};
     for (int step = 0; step < STAGES - 1; step++) fetch(step, step);
+
+    // The sums start from what they are added to. Read at the end, each value would wait for the
+    // store before it.
+    float sums[4][8][4] = {};
+    auto output_of = [&](int n) { return first_output + n0 + 8 * n + lane % 4 * 2; };
+    auto row_of = [&](int part) { return first_row + m0 + 8 * part + lane / 4; };
+    if (ending == VISION_ADD) {
+#pragma unroll
+        for (int part = 0; part < 8; part++) {
+            const float* rest = (const float*)out + i64(min(row_of(part), rows - 1)) * outputs;
+#pragma unroll
+            for (int n = 0; n < 8; n++) {
+                const float2 pair = *(const float2*)(rest + min(output_of(n), outputs - 2));
+                sums[part / 2][n][part % 2 * 2] = pair.x;
+                sums[part / 2][n][part % 2 * 2 + 1] = pair.y;
+            }
+        }
+    }
+    if (bias) {
+#pragma unroll
+        for (int n = 0; n < 8; n++) {
+            const float2 offset = *(const float2*)(bias + min(output_of(n), outputs - 2));
+#pragma unroll
+            for (int i = 0; i < 16; i++) sums[i / 4][n][i % 4] += i % 2 ? offset.y : offset.x;
+        }
+    }
+
     for (int step = 0, stage = 0; step < steps; step++, stage = (stage + 1) % STAGES) {
         await_groups<STAGES - 2>();
         __syncthreads();  // this stage is whole, and nobody reads the one before it any more
@@ -148,34 +181,36 @@ extern "C" __global__ void __launch_bounds__(128, 2)
         }
     }
 
-#pragma unroll
-    for (int n = 0; n < 8; n++) {
-        const int output = first_output + n0 + 8 * n + lane % 4 * 2;
-        if (output >= outputs) continue;
-        const float2 offset = bias ? *(const float2*)(bias + output) : float2{0, 0};
+    auto store = [&](auto write) {
 #pragma unroll
         for (int part = 0; part < 8; part++) {
-            const int row = first_row + m0 + 8 * part + lane / 4;
-            if (row >= rows) continue;
-            const i64 at = (i64(row) * outputs + output) / 2;
-            const float low = sums[part / 2][n][part % 2 * 2] + offset.x;
-            const float high = sums[part / 2][n][part % 2 * 2 + 1] + offset.y;
-            if (ending == VISION_TANH_GELU) {
-                ((u32*)out)[at] = narrowed(gelu(low), gelu(high));
-            } else if (ending == VISION_EXACT_GELU) {
-                ((u32*)out)[at] = narrowed(exact_gelu(low), exact_gelu(high));
-            } else {
-                const float2 rest = ending == VISION_ADD ? ((float2*)out)[at] : float2{0, 0};
-                ((float2*)out)[at] = {rest.x + low, rest.y + high};
+            const i64 start = i64(row_of(part)) * outputs;
+#pragma unroll
+            for (int n = 0; n < 8; n++) {
+                const float* pair = sums[part / 2][n] + part % 2 * 2;
+                if (row_of(part) < rows && output_of(n) < outputs)
+                    write((start + output_of(n)) / 2, pair[0], pair[1]);
             }
         }
+    };
+    if (ending == VISION_TANH_GELU) {
+        store([&](i64 at, float low, float high) {
+            ((u32*)out)[at] = narrowed(quick_gelu(low), quick_gelu(high));
+        });
+    } else if (ending == VISION_EXACT_GELU) {
+        store([&](i64 at, float low, float high) {
+            ((u32*)out)[at] = narrowed(exact_gelu(low), exact_gelu(high));
+        });
+    } else {
+        store([&](i64 at, float low, float high) { ((float2*)out)[at] = {low, high}; });
     }
 }
 
 // Grid: (patches from `first` on). `out` is [3 * heads, patches, VISION_HEAD]: queries, keys and
 // values. Queries are scaled for a softmax in base 2.
-extern "C" __global__ void vision_heads(u32* out, const float* qkv, const float* turns, int first,
-                                        int patches, int columns, int heads, int dim) {
+extern "C" __global__ void vision_heads(u32* __restrict__ out, const float* __restrict__ qkv,
+                                        const float* __restrict__ turns, int first, int patches,
+                                        int columns, int heads, int dim) {
     const int index = first + blockIdx.x;
     const Patch patch = patch_at(index, columns);
     const float query_scale = 1.44269504f / sqrtf(float(dim));
@@ -269,12 +304,12 @@ extern "C" __global__ void __launch_bounds__(128, 2)
             for (int n = 0; n < KEYS / 8; n++)
                 new_top = fmaxf(new_top, fmaxf(scores[m][n][at], scores[m][n][at + 1]));
             new_top = across<4>(new_top, Larger{});
-            const float fade = exp2f(top[part] - new_top);
+            const float fade = power_of_two(top[part] - new_top);
             top[part] = new_top, total[part] *= fade;
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n++) {
-                const float even = exp2f(scores[m][n][at] - new_top);
-                const float odd = exp2f(scores[m][n][at + 1] - new_top);
+                const float even = power_of_two(scores[m][n][at] - new_top);
+                const float odd = power_of_two(scores[m][n][at + 1] - new_top);
                 total[part] += even + odd;
                 weights[m][n / 2][n % 2 * 2 + part % 2] = two_halves(even, odd);
             }
@@ -290,7 +325,8 @@ extern "C" __global__ void __launch_bounds__(128, 2)
 #pragma unroll
                 for (int m = 0; m < 2; m++) {
                     multiply_add(sums[m][d], weights[m][n], b[0], b[1]);
-                    multiply_add(sums[m][d + 1], weights[m][n], b[2], b[3]);
+                    if (d + 2 < PIECES || dim == VISION_HEAD)  // else it is padding
+                        multiply_add(sums[m][d + 1], weights[m][n], b[2], b[3]);
                 }
             }
     }
