@@ -21,7 +21,7 @@ from moe_gateway.client.control import Control
 from moe_gateway.config import folders
 from moe_gateway.config.model_settings import with_values
 from moe_gateway.config.settings import Settings
-from moe_gateway.ctl.check import reference, scoring
+from moe_gateway.ctl.check import agent_turn, reference, scoring
 from moe_gateway.ctl.check.own_gateway import own_gateway
 from moe_gateway.ctl.check.result import Result
 from moe_gateway.ctl.check.sequence import ON_CPU, run_checks
@@ -105,6 +105,15 @@ def test_devices_agree_only_if_each_kind_of_kernel_does(tiny_model, home):
         (whole, spoilt(opening, 0, end)),
     ):
         assert scoring.judge_agreement(passage, *on_gpu, again).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("cached", "was_cut", "verdict"),
+    [(288, False, "ok"), (268, False, "warn"), (268, True, "ok"), (250, True, "warn")],
+)
+def test_only_a_cut_reply_may_resume_from_a_snapshot(cached, was_cut, verdict):
+    second = {"prompt_tokens": 436, "prompt_tokens_details": {"cached_tokens": cached}}
+    assert agent_turn.judge_reuse({"prompt_tokens": 289}, second, was_cut).verdict == verdict
 
 
 def test_a_model_is_checked_with_its_own_settings(tiny_model, home):

@@ -19,6 +19,8 @@ TOOL = {
     },
 }
 MOST_TOKENS = 128  # with room for the reasoning of a model that cannot do without
+# From the last snapshot to a prompt's end: the reply's header, and a message too short for its own.
+MOST_AFTER_SNAPSHOT = 32
 
 
 def check_agent_turn(gateway: OwnGateway) -> Iterator[Result]:
@@ -33,7 +35,8 @@ def check_agent_turn(gateway: OwnGateway) -> Iterator[Result]:
         gateway, [*messages, turn, *(results or [{"role": "user", "content": "Go on."}])]
     )
     yield _judge_call(calls, second["choices"][0]["message"]["content"] or "")
-    yield _judge_reuse(first["usage"], second["usage"])
+    was_cut = first["choices"][0]["finish_reason"] == "length"
+    yield judge_reuse(first["usage"], second["usage"], was_cut)
 
 
 def _chat(gateway: OwnGateway, messages: list[Json]) -> Json:
@@ -58,10 +61,12 @@ def _judge_call(calls: list[Json], answer: str) -> Result:
     return Result("tool_call", "ok", "the model called the tool, and answered from its result")
 
 
-def _judge_reuse(first: Json, second: Json) -> Result:
+def judge_reuse(first: Json, second: Json, was_cut: bool) -> Result:
+    """A reply that was cut comes back changed, and so resumes from the last snapshot."""
     cached = second["prompt_tokens_details"]["cached_tokens"]
     total = second["prompt_tokens"]
     detail = f"{cached:,} of the follow-up's {total:,} tokens came from the cache"
-    reused = cached >= first["prompt_tokens"] - 1  # the last of a prompt is decoded
+    read_again = MOST_AFTER_SNAPSHOT if was_cut else 1  # the last of a prompt is decoded
+    reused = cached >= first["prompt_tokens"] - read_again
     figures = {"cached_tokens": cached, "prompt_tokens": total}
     return Result("follow_up", "ok" if reused else "warn", detail, figures)
