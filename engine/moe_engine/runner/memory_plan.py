@@ -53,7 +53,7 @@ class Pacing:
     largest_chunk: int  # of a prefill, in tokens; they share one sweep through the experts
     tile_rows: int
     on_gpu: bool = False
-    attention_splits: int = 0  # of each row, when decoding
+    attention_splits: int = 0  # of each row at most, when decoding
     disk_factor: int = 1  # chunks may be this much longer where each would sweep the disk
 
     @property
