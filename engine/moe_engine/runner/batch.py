@@ -12,6 +12,7 @@ from moe_engine import _native
 from moe_engine.ops.tensors import Stretch, Tile
 from moe_engine.runner.positions import rope_positions
 from moe_engine.runner.sequences import Sequence
+from moe_engine.sampling.sampler import Draw
 
 ADDRESS_BYTES = 8
 
@@ -23,7 +24,8 @@ class Feed:
     `snapshots` maps a length that the sequence reaches on the way to an address, in memory that the
     device can write, which gets the state as it is at that length. `image_rows` maps the
     index of an image's first token to the rows that stand in for its embeddings, in a prefill.
-    `upcoming` are the tokens that its next chunk will probably have.
+    `upcoming` are the tokens that its next chunk will probably have. `likely_draws` are those that
+    `Runner.draw` will probably get for its first rows, if it has a decode step to itself.
     """
 
     sequence: Sequence
@@ -31,6 +33,7 @@ class Feed:
     snapshots: Mapping[int, int] = field(default_factory=dict)
     image_rows: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     upcoming: list[int] = field(default_factory=list)
+    likely_draws: list[Draw] = field(default_factory=list)
 
 
 def read_rows(tile: Tile) -> list[_native.Row]:

@@ -7,7 +7,7 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ Logits = NDArray[np.float32]
 EDIT = np.dtype(_native.edit_fields())
 NO_TOKEN = -1  # every token was ruled out, or the logits are not numbers
 GOLDEN = 0x9E3779B97F4A7C15
+SEED_STEP = 0xD1B54A32D192ED03  # from one position to the next
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,19 @@ class Draw:
     edits: NDArray[np.void] | None = None  # EDITs, at most one for each token
     mask: NDArray[np.uint32] | None = None  # a set bit allows its token
     forced: int | None = None
+
+    def with_likely_next(self, count: int) -> list[Draw]:
+        """This draw, and the next ones unless penalties or constraints would change them."""
+        ahead = range(1, 1 + count) if self._is_plain else ()
+        return [self, *(replace(self, seed=(self.seed + n * SEED_STEP) % 2**64) for n in ahead)]
+
+    def is_same(self, other: Draw) -> bool:
+        """Whether both surely choose the same token. It compares no arrays."""
+        return self is other or (self._is_plain and other._is_plain and self == other)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.edits is None and self.mask is None and self.forced is None
 
 
 NO_DRAW = Draw(forced=0)  # for a row whose token is not wanted
@@ -55,7 +69,7 @@ class Sampler:
             self._count_recent(token, 1)
 
     def draw(self, mask: NDArray[np.uint32] | None = None, forced: int | None = None) -> Draw:
-        seed = (self._seed * GOLDEN + len(self._history) * 0xD1B54A32D192ED03) % 2**64
+        seed = (self._seed * GOLDEN + len(self._history) * SEED_STEP) % 2**64
         edits = self._edits[: len(self._index)] if self._index else None
         return Draw(self._sampling, seed, edits, mask, forced)
 

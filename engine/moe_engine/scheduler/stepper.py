@@ -323,11 +323,12 @@ class Stepper:
     def _decode_with_drafts(self, running: Running, plan: DraftPlan) -> list[int]:
         sequence = running.lease.sequence
         active = running.active
+        draw = active.draw()
         running.state_valid = False
-        drafts = self._drafter.decode_with_drafts(sequence, active.tokens[-1], plan)
+        drafts = self._drafter.decode_with_drafts(sequence, active.tokens[-1], plan, draw)
         self._watch.check()
         running.state_valid = True
-        self._drafter.verify(sequence, active, drafts)
+        self._drafter.verify(sequence, active, drafts, draw)
         return drafts
 
     def _decode_together(self, batch: list[Running]) -> None:

@@ -111,3 +111,14 @@ def test_the_gpu_draws_the_same_tokens(gpu_backend):
                 tokens += r.ops.memory.read(out, np.int32, 8).tolist()
     assert tokens[:4] == [NO_TOKEN, 30, 12, NO_TOKEN]
     assert tokens == list(map(sample, logits, draws))
+
+
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_later_draws_are_foreseen_unless_penalties_change_them(penalty):
+    sampler = Sampler(Sampling(seed=3, presence_penalty=penalty), [1, 2])
+    first, *later = sampler.draw().with_likely_next(3)
+    assert first.is_same(sampler.draw()) and len(later) == 3
+    for token, likely in enumerate(later):
+        sampler.accept(token)
+        assert likely.is_same(sampler.draw()) == (not penalty)
+        assert not first.is_same(sampler.draw()) and not likely.is_same(sampler.draw(forced=7))

@@ -81,6 +81,7 @@ class GraphRunner(Runner):
         self._draws = DrawPacker(vram)
         self._graphs: dict[tuple[Program, int], Graph] = {}
         self._workspace: list[int] = []
+        self._drawn_early: list[tuple[Draw, int]] = []  # by row, of the last step
         self._step_seconds = 0.0
 
     def warm(self) -> bool:
@@ -129,6 +130,9 @@ class GraphRunner(Runner):
         self._gpu.close()
 
     def draw(self, row: int, draw: Draw) -> int:
+        for early, token in self._drawn_early[row : row + 1]:
+            if early.is_same(draw):
+                return token
         self._stage(self._draws.pack([draw]))
         self._sample(self._results[0].slice(row, 1), self._workspace)
         self._gpu.synchronize(self._gpu.stream)
@@ -145,7 +149,9 @@ class GraphRunner(Runner):
         rows = sum(len(feed.tokens) for feed in feeds)
         x = Tensor(self._inputs + rows * DRAW_BYTES, *inputs.shape)
         tables, tiles = build_tables(feeds, x.slice(x.rows, 0).address, MAX_ROWS)
-        packed = self._draws.pack([draws.get(row, NO_DRAW) for row in range(rows)])
+        likely = feeds[0].likely_draws
+        by_row = [*likely, *(draws.get(row, NO_DRAW) for row in range(len(likely), rows))]
+        packed = self._draws.pack(by_row)
         if (program, rows) not in self._graphs:
             self._graphs[program, rows] = self.arena.insist(
                 lambda: self._capture(program, x, tiles)
@@ -161,6 +167,7 @@ class GraphRunner(Runner):
         except Refused as error:  # the expert service has begun the step, and cannot leave it
             raise CudaError(f"{error} for a decode step") from None
         link.finish_step()
+        self._drawn_early = list(zip(likely, self._drawn, strict=False))
         if whole:
             self._step_seconds += 0.1 * (min(time.perf_counter() - start, 0.1) - self._step_seconds)
         return [self._drawn[row] for row in draws]

@@ -13,7 +13,7 @@ from moe_engine.runner.batch import Feed
 from moe_engine.runner.draft_memory import most_drafts
 from moe_engine.runner.runner import Runner
 from moe_engine.runner.sequences import Sequence
-from moe_engine.sampling.sampler import NO_DRAW
+from moe_engine.sampling.sampler import NO_DRAW, Draw
 from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.scheduler.drafts.payoff import DraftPayoff, Offer, head_offer, lookup_offer
 from moe_engine.scheduler.request import ActiveRequest
@@ -67,8 +67,11 @@ class Drafter:
             self.release_memory(keep=min(self.payoff.most_in_use, count))
         return DraftPlan(chosen if self._fits else None, lookup, match.following)
 
-    def decode_with_drafts(self, sequence: Sequence, token: int, plan: DraftPlan) -> list[int]:
-        """Decodes the token and the plan's drafts, which it returns for `verify`."""
+    def decode_with_drafts(
+        self, sequence: Sequence, token: int, plan: DraftPlan, draw: Draw
+    ) -> list[int]:
+        """Decodes the token and the plan's drafts, which it returns for `verify`. `draw` is for
+        the token after this one."""
         assert plan.chosen
         runner = self._runner
         start = len(sequence.tokens)
@@ -79,17 +82,20 @@ class Drafter:
             drafts = plan.looked_up[:count]
         copies = self._copies[: len(drafts)]
         snapshots = {start + 1 + row: copy.address for row, copy in enumerate(copies)}
-        runner.decode([Feed(sequence, [token, *drafts], snapshots)], [NO_DRAW])
+        likely = draw.with_likely_next(len(drafts))
+        runner.decode([Feed(sequence, [token, *drafts], snapshots, likely_draws=likely)], [NO_DRAW])
         return drafts
 
-    def verify(self, sequence: Sequence, active: ActiveRequest, drafts: list[int]) -> None:
+    def verify(
+        self, sequence: Sequence, active: ActiveRequest, drafts: list[int], draw: Draw
+    ) -> None:
         """Draws tokens while they are the drafts. The sequence forgets the other drafts, even if
         this raises."""
         runner = self._runner
         row = 0
         try:
             for row in range(len(drafts) + 1):
-                token = runner.draw(row, active.draw())
+                token = runner.draw(row, active.draw() if row else draw)
                 active.accept(token, partial(runner.logits, row))
                 if active.finished or [active.tokens[-1]] != drafts[row : row + 1]:
                     break
