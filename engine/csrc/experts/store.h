@@ -69,8 +69,9 @@ public:
     void release(const std::vector<int>& experts);
 
     // Says which experts a prompt at this layer will acquire next, in order, in place of what was
-    // said before. Those on disk are read while nothing else needs the disk, and are held until they
-    // are acquired: `most` at a time, if RAM has room. A read that has failed by then is tried again.
+    // said before. Those on disk are read while nothing else needs the disk, and are held until
+    // they are acquired: `most` at a time, if RAM has room. A read that has failed by then is tried
+    // again.
     void read_ahead(const std::vector<int>& experts, int layer, int most);
     void stop_reading_ahead();
     bool is_sweeping() const { return ahead_urgency_ == AHEAD && !expected_.empty(); }
