@@ -3,6 +3,7 @@
 
 using namespace moe;
 
+// As in int8_gemm.cu.
 struct Addend {
     int row;
     float share;
