@@ -16,6 +16,11 @@ constexpr int PREFILL_QUERIES = 128;    // of a block of `attend_prefill`
 constexpr int PREFILL_WARP_DIMS = 256;  // a larger head takes two warps, and halves the queries
 constexpr int DELTA_BLOCK_VALUES = 16;  // of a block of `delta_rule`
 
+// Latent attention over expanded keys and values (latent_expanded.cu).
+constexpr int EXPANSION_TILE = 128;   // keys, outputs and threads of a block of `expand_latents`
+constexpr int EXPANDED_QUERIES = 64;  // of a block of `attend_expanded`
+constexpr int EXPANDED_PLAIN_DIM = 192, EXPANDED_VALUE_DIM = 256;  // of a head, at most
+
 // One of the matrices that a launch of `linear_*` multiplies the same activations by.
 struct Target {
     const u8* weights;

@@ -208,6 +208,10 @@ class Latent:
         """The width of `qn`."""
         return self.to_latent.width
 
+    @property
+    def value_dim(self) -> int:
+        return self.from_latent.rows // self.heads
+
 
 @dataclass(frozen=True)
 class Convolution:

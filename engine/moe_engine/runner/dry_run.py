@@ -30,6 +30,7 @@ from moe_engine.memory.base import MIB, Block, Copy, Memory, round_up
 from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.entries import EntryChoice
+from moe_engine.ops.expansion import empty_expansion, expands
 from moe_engine.ops.indexer import Indexer
 from moe_engine.ops.operands import (
     Prepared,
@@ -313,6 +314,9 @@ class GpuCountingOps(CountingOps):
         queries = layer.heads * q.rows
         out = self.empty(q.rows, layer.from_latent.rows)
         with self.scratch:
+            if expands(layer, self.phase):
+                empty_expansion(self.scratch, layer, q.rows)
+                return out
             widths = layer.plain_dim, LATENT_ROTATED, LATENT_RANK
             plain, _, latents = (self.empty(queries, width) for width in widths)
             self._multiply(plain, layer.to_latent)

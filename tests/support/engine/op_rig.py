@@ -89,8 +89,9 @@ def rig(
             defines = {"KV_FORMAT": KV_FORMATS[kv].struct}
             defines |= compiler.format_defines(format.name for format in formats)
             defines |= {"AS_TURING": 1} if backend == "turing" else {}
-            attention = "latent" if latent else compiler.AttentionShape(dim, group)
-            needs = [attention, "delta_prompt", "deltanet", *optional]
+            shape = compiler.AttentionShape(dim, group)
+            attention = ["latent", "latent_expanded"] if latent else [shape]
+            needs = [*attention, "delta_prompt", "deltanet", *optional]
             launch = Launcher(
                 gpu, compiler.compile_kernels(gpu.capability, defines, needs, kernel_cache())
             )

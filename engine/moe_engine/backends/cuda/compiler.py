@@ -32,6 +32,7 @@ OPTIONAL_FILES = frozenset(
         "exact_gemm",
         "indexer",
         "latent",
+        "latent_expanded",
         "streams",
     }
 )
@@ -40,6 +41,7 @@ IMAGE_ENCODER = "vision/encoder"  # a need that is compiled alone, when the firs
 FORMATS_OF_FILE = {
     "exact_gemm": "EXPERT_FORMATS(X)",
     "experts": "EXPERT_FORMATS(X)",
+    "latent_expanded": "TRUNK_FORMATS(X)",
     "linear_rows": "TRUNK_FORMATS(X)",
 }
 COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM

@@ -17,12 +17,13 @@ from moe_engine._native import (
     Product,
 )
 from moe_engine.arithmetic import ceil_div
-from moe_engine.backends.cuda import gemm, matmul
+from moe_engine.backends.cuda import gemm, latent_expanded, matmul
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.ops.base import Ops
+from moe_engine.ops.expansion import empty_expansion, expands
 from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.tensors import Latent, Matrix, Tensor
+from moe_engine.ops.tensors import Latent, Matrix, Tensor, Tile
 
 SPLITS_PER_MULTIPROCESSOR = 2  # the blocks of `attend_latent_split` that one runs at a time
 
@@ -31,19 +32,24 @@ def latent_attention(
     ops: Ops,
     launch: Launcher,
     layer: Latent,
-    rows: int,
+    tile: Tile,
     fields: bytes,
     in_vram: Callable[[Matrix], Matrix],
 ) -> Tensor:
     """`fields` is the packed struct of include/latent.h. What `in_vram` gives is valid until its
     next call."""
     heads = layer.heads
+    rows = tile.rows
     if not heads:
         launch("prepare_latent", (rows,), LATENT_RANK, 0, 0, fields)
         return Tensor(0, rows, 0)
     queries = heads * rows
     out = ops.empty(rows, layer.from_latent.rows)
     with ops.scratch:
+        if expands(layer, ops.phase):
+            room = empty_expansion(ops.scratch, layer, rows)
+            latent_expanded.attend(launch, out, room, layer, tile, fields, in_vram)
+            return out
         plain = ops.empty(queries, layer.plain_dim)
         turned = ops.empty(queries, LATENT_ROTATED)
         latents = ops.empty(queries, LATENT_RANK)  # the queries, and then their weighted sums
@@ -60,7 +66,7 @@ def latent_attention(
             launch("attend_latent_prefill", grid, LATENT_THREADS, *addresses, fields)
         if ops.kv.rotated:
             launch("spread_latents", (queries,), LATENT_RANK, latents.address)
-        width = out.width // heads
+        width = layer.value_dim
         from_latent = in_vram(layer.from_latent)
         if rows == 1:  # both orders are the same
             multiply(Tensor(out.address, heads, width), latents, from_latent)

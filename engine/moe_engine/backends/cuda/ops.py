@@ -167,7 +167,7 @@ class CudaOps(CudaStreamOps):
 
     def latent_attention(self, q: Tensor, kv: Tensor, layer: Latent, tile: Tile) -> Tensor:
         fields = self._pack_latent(q, kv, layer, tile)
-        return latent.latent_attention(self, self.launch, layer, tile.rows, fields, self._in_vram)
+        return latent.latent_attention(self, self.launch, layer, tile, fields, self._in_vram)
 
     def _in_vram(self, matrix: Matrix) -> Matrix:
         """The matrix as the next product should read it."""

@@ -56,7 +56,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
 
 def kernel_needs(model: Model) -> set[compiler.Need]:
     specs = model.attention_specs
-    needs: set[compiler.Need] = {"latent"} if model.latent_specs else set()
+    needs: set[compiler.Need] = {"latent", "latent_expanded"} if model.latent_specs else set()
     # Qwen4's n-grams always come before a DeltaNet.
     if any(isinstance(spec, DeltaNetSpec | WithNgrams) for spec in model.mixer_specs):
         needs |= {"delta_prompt", "deltanet"}

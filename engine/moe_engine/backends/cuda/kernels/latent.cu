@@ -4,7 +4,7 @@
 using namespace moe;
 
 // One block for each row, of LATENT_RANK threads. Stores the row's latent, and sorts its queries
-// by head into their plain parts and their rotated ones.
+// by head into their plain parts, unless `plain` is null, and their rotated ones.
 extern "C" __global__ void prepare_latent(float* plain, float* turned, Latent a) {
     __shared__ float latent[LATENT_WIDTH], cosines[LATENT_ROTATED / 2], sines[LATENT_ROTATED / 2];
     const i64 r = blockIdx.x;
@@ -28,6 +28,7 @@ extern "C" __global__ void prepare_latent(float* plain, float* turned, Latent a)
         const float* q = a.q + (r * a.heads + head) * (a.plain_dim + LATENT_ROTATED);
         const i64 query = head * a.count + r;
         turned[query * LATENT_ROTATED + d] = turn(q + a.plain_dim);
+        if (!plain) continue;
         for (int k = d; k < a.plain_dim; k += LATENT_ROTATED) plain[query * a.plain_dim + k] = q[k];
     }
 }

@@ -197,7 +197,8 @@ def latent_attention(bench: Bench, layer: Latent) -> Results:
     sequences = [Sequence(pages=[bench.place(blank), bench.place(blank)]) for _ in range(2)]
     for phase, heads, *counts in (
         (Phase.PREFILL, 0, 54, 0),
-        (Phase.PREFILL, layer.heads, 9, 0),
+        (Phase.PREFILL, layer.heads, 5, 0),
+        (Phase.SHORT_PREFILL, layer.heads, 4, 0),
         (Phase.DECODE, layer.heads, 1, 0),
         (Phase.DECODE, layer.heads, 2, 2),
     ):
