@@ -16,6 +16,11 @@ constexpr int PREFILL_QUERIES = 128;    // of a block of `attend_prefill`
 constexpr int PREFILL_WARP_DIMS = 256;  // a larger head takes two warps, and halves the queries
 constexpr int DELTA_BLOCK_VALUES = 16;  // of a block of `delta_rule`
 
+// A DeltaNet layer over a prompt (delta_prompt.cu).
+constexpr int DELTA_CHUNK = 16;  // rows that meet the state together
+constexpr int DELTA_PREPARE_THREADS = 128, DELTA_SCAN_THREADS = 256;
+constexpr int DELTA_DIRECTIONS_BYTES = 8192, DELTA_MIXING_BYTES = 1152;
+
 // Latent attention over expanded keys and values (latent_expanded.cu).
 constexpr int EXPANSION_TILE = 128;   // keys, outputs and threads of a block of `expand_latents`
 constexpr int EXPANDED_QUERIES = 64;  // of a block of `attend_expanded`

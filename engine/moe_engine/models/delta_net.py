@@ -9,7 +9,7 @@ from moe_engine._native import CONV_TAPS, DELTA_DIM
 from moe_engine.models.builder import Builder, Mixer
 from moe_engine.models.header import Header
 from moe_engine.ops.base import Ops
-from moe_engine.ops.tensors import Convolution, DeltaRule, Matrix, Tensor, Tile
+from moe_engine.ops.tensors import Convolution, DeltaNet, DeltaRule, Matrix, Tensor, Tile
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class DeltaNetSpec:
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
             with connection(ops, x, inputs) as (u, total):
                 beta, alpha, qkv, gate = ops.linear(u, *inputs)
-                convolved = ops.convolve(qkv, convolution, tile)
-                mixed = ops.delta_rule(convolved, alpha, beta, rule, tile)
+                mixed = ops.delta_net(qkv, alpha, beta, DeltaNet(convolution, rule), tile)
                 gated = ops.norm_for([output], mixed, head_norm, epsilon, gate, self.sigmoid_gate)
                 ops.add_linear(total, gated, output)
 

@@ -19,6 +19,7 @@ from moe_engine.ops.tensors import (
     Attention,
     Columns,
     Convolution,
+    DeltaNet,
     DeltaRule,
     KvFormat,
     Latent,
@@ -141,6 +142,13 @@ class Ops(StreamOps, EntryOps):
         self, qkv: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaRule, tile: Tile
     ) -> Tensor:
         """The gated delta rule. Advances the rows' state."""
+
+    def delta_net(
+        self, x: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaNet, tile: Tile
+    ) -> Tensor:
+        """`convolve` and then `delta_rule`, which a back end may fuse."""
+        convolved = self.convolve(x, layer.convolution, tile)
+        return self.delta_rule(convolved, alpha, beta, layer.rule, tile)
 
     @abstractmethod
     def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:

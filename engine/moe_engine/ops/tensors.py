@@ -232,6 +232,11 @@ class DeltaRule:
     grouped: bool = False  # neighbouring value heads share a key head, instead of taking turns
 
 
+class DeltaNet(NamedTuple):
+    convolution: Convolution
+    rule: DeltaRule
+
+
 class Stretch(NamedTuple):
     """What the host knows of a prefill's rows, which are all of one sequence."""
 

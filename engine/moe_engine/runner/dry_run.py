@@ -29,6 +29,7 @@ from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB, Block, Copy, Memory, round_up
 from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
+from moe_engine.ops.delta_chunks import empty_chunks
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.expansion import empty_expansion, expands
 from moe_engine.ops.indexer import Indexer
@@ -48,6 +49,7 @@ from moe_engine.ops.tensors import (
     SOFTMAX,
     Attention,
     Convolution,
+    DeltaNet,
     DeltaRule,
     Latent,
     Matrix,
@@ -333,6 +335,16 @@ class GpuCountingOps(CountingOps):
             for _ in range(2):
                 self.scratch.take(self.experts.staging_bytes)
         return routing
+
+    def delta_net(
+        self, x: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaNet, tile: Tile
+    ) -> Tensor:
+        if self.phase is Phase.DECODE:
+            return super().delta_net(x, alpha, beta, layer, tile)
+        out = self.empty(x.rows, layer.rule.value_heads * DELTA_DIM)
+        with self.scratch:
+            empty_chunks(self.scratch, layer.rule, x.rows)
+        return out
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         layout = self.experts

@@ -1,17 +1,21 @@
-"""DeltaNet's recurrences over a prompt, against decoding's."""
+"""A DeltaNet layer over a prompt in the chunked form, against decoding's recurrence in f32."""
 
 import numpy as np
 import pytest
 
-from moe_engine._native import CONV_TAPS, DELTA_DIM
+from moe_engine._native import CONV_TAPS, DELTA_CHUNK, DELTA_DIM
 from moe_engine.memory.base import Block
 from moe_engine.model_file.formats import F32
-from moe_engine.ops.tensors import Convolution, DeltaRule
+from moe_engine.ops.tensors import Convolution, DeltaNet, DeltaRule
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.sequences import Sequence
+from tests.support.engine.driver import relative_error
 from tests.support.engine.products import GPUS, gpu_rig
 
 pytestmark = pytest.mark.slow
+
+ROWS = 2 * DELTA_CHUNK + 5
+F16_PRODUCTS = 1e-3
 
 
 @pytest.fixture(scope="module", params=GPUS)
@@ -20,32 +24,112 @@ def gpu(request):
         yield r
 
 
-def delta_net(r, grouped, cuts, decoding=False):
-    """The outputs for 37 rows, then the last state and two snapshots."""
+def delta_net(r, cuts, marks=(), decoding=False, heads=(1, 2), grouped=False, change=None):
+    """The rows' results, and then the last state and each snapshot. `change` edits the inputs."""
     rng = np.random.default_rng(0)
-    heads, channels = 4, 8 * DELTA_DIM
+    key_heads, heads = heads
+    channels = (2 * key_heads + heads) * DELTA_DIM
     history = (CONV_TAPS - 1) * channels
+    rows = max(ROWS, sum(cuts))
+    arrays = {
+        "x": rng.normal(size=(rows, channels)),
+        "alpha": rng.normal(size=(rows, heads)),
+        "beta": rng.normal(size=(rows, heads)),
+        "taps": rng.normal(size=(channels, CONV_TAPS)),
+        "decay": -np.geomspace(0.01, 1, heads),
+        "bias": rng.normal(size=heads),
+        "states": rng.normal(size=(1 + len(marks), history + heads * DELTA_DIM**2)),
+    }
+    if change:
+        change(arrays)
     with r.ops.scratch:
-        convolution = Convolution(r.floats(rng.normal(size=(channels, CONV_TAPS))), 0)
-        decay, bias = r.floats(-rng.uniform(0.01, 1, heads)), r.floats(rng.normal(size=heads))
-        rule = DeltaRule(2, heads, decay, bias, 4 * history, 1e-6, grouped)
-        states = r.tensor(rng.normal(size=(3, history + heads * DELTA_DIM**2)))
+        taps, decay, bias = (r.floats(arrays[name]) for name in ("taps", "decay", "bias"))
+        rule = DeltaRule(key_heads, heads, decay, bias, 4 * history, 1e-6, grouped)
+        states, *inputs = (r.tensor(arrays[name]) for name in ("states", "x", "alpha", "beta"))
         sequence = Sequence(state=Block(states.address, 4 * states.width))
-        marks = {2: states.slice(1, 1).address, 33: states.slice(2, 1).address}
-        inputs = [r.tensor(rng.normal(size=(37, width))) for width in (channels, heads, heads)]
+        snapshots = {at: states.slice(i, 1).address for i, at in enumerate(marks, 1)}
         outs = []
         for count in cuts:
-            first = len(sequence.tokens)
-            x, alpha, beta = (tensor.slice(first, count) for tensor in inputs)
-            inside = {at: to for at, to in marks.items() if first < at <= first + count}
-            tile = r.tile([Feed(sequence, [0] * count, inside)], decoding)
-            mixed = r.ops.convolve(x, convolution, tile)
-            outs.append(r.read(r.ops.delta_rule(mixed, alpha, beta, rule, tile)))
+            parts = [tensor.slice(len(sequence.tokens), count) for tensor in inputs]
+            tile = r.tile([Feed(sequence, [0] * count, snapshots)], decoding)
+            outs.append(r.read(r.ops.delta_net(*parts, DeltaNet(Convolution(taps, 0), rule), tile)))
         return np.vstack(outs), r.read(states)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-def test_a_delta_prompt_keeps_its_bits_however_it_is_cut(gpu, grouped):
-    expected = delta_net(gpu, grouped, [8, 8, 8, 8, 5], decoding=True)
-    for cuts in ([37], [1, 2, 17, 1, 16]):
-        assert all(map(np.array_equal, delta_net(gpu, grouped, cuts), expected))
+def assert_close_to_the_recurrence(r, rows=ROWS, limit=F16_PRODUCTS, **options):
+    found, expected = (delta_net(r, [rows], decoding=each, **options) for each in (False, True))
+    for arrays in zip(found, expected, strict=True):
+        assert all(relative_error(*pair) < limit for pair in zip(*arrays, strict=True))
+
+
+@pytest.mark.parametrize(("heads", "grouped"), [((2, 4), False), ((2, 6), True), ((1, 9), False)])
+def test_results_states_and_snapshots_agree_with_the_recurrence(gpu, heads, grouped):
+    assert_close_to_the_recurrence(gpu, 19, marks=(2,), heads=heads, grouped=grouped)
+
+
+def huge_values(arrays):
+    arrays["x"] *= 1e7
+    arrays["states"] *= 1e7
+
+
+def tiny_values(arrays):
+    arrays["taps"][2 * DELTA_DIM :] *= 1e-9
+    arrays["states"][:, -2 * DELTA_DIM**2 :] *= 1e-9
+
+
+def one_huge_value(arrays):
+    arrays["x"][20, -3] = 1e6
+
+
+def strong_decay(arrays):
+    arrays["decay"][:] = -3, -1e4
+
+
+def tiny_rates_from_nothing(arrays):
+    arrays["beta"] -= 20
+    arrays["states"][:] = 0
+
+
+def one_key_at_full_rate_without_decay(arrays):
+    arrays["x"][:, : 2 * DELTA_DIM] = np.tile(arrays["x"][0, :DELTA_DIM], 2)
+    arrays["taps"][:DELTA_DIM] = arrays["taps"][DELTA_DIM : 2 * DELTA_DIM]
+    arrays["beta"] += 20
+    arrays["decay"][:] = 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        huge_values,
+        tiny_values,
+        one_huge_value,
+        strong_decay,
+        tiny_rates_from_nothing,
+        one_key_at_full_rate_without_decay,
+    ],
+)
+def test_extremes_keep_their_precision(gpu, change):
+    assert_close_to_the_recurrence(gpu, change=change)
+
+
+def test_errors_do_not_add_up_over_a_long_prompt(gpu, request):
+    def no_decay(arrays):
+        arrays["decay"][:] = 0
+        arrays["beta"] -= 3
+
+    rows = 200 if "emulated" in request.node.name else 8192
+    assert_close_to_the_recurrence(gpu, rows, change=no_decay)
+
+
+def test_cuts_between_chunks_change_no_bit(gpu):
+    cut = delta_net(gpu, [DELTA_CHUNK, DELTA_CHUNK, 5], marks=(3, 33))
+    assert all(map(np.array_equal, cut, delta_net(gpu, [ROWS], marks=(3, 33))))
+
+
+def test_a_snapshot_changes_no_bit_and_is_the_state_of_a_prompt_that_ends_there(gpu):
+    marks = 1, DELTA_CHUNK, DELTA_CHUNK + 2, ROWS
+    results, (state, *snapshots) = delta_net(gpu, [ROWS], marks)
+    unmarked_results, (unmarked_state,) = delta_net(gpu, [ROWS])
+    assert np.array_equal(results, unmarked_results) and np.array_equal(state, unmarked_state)
+    for length, snapshot in zip(marks, snapshots, strict=True):
+        assert np.array_equal(snapshot, delta_net(gpu, [length])[1][0])

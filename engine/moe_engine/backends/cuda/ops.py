@@ -30,6 +30,7 @@ from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import Activation
 from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
+from moe_engine.ops.delta_chunks import empty_chunks
 from moe_engine.ops.indexer import Indexer
 from moe_engine.ops.operands import Prepared, Readers, can_prepare, empty_operand
 from moe_engine.ops.phase import Phase
@@ -37,6 +38,7 @@ from moe_engine.ops.tensors import (
     SOFTMAX,
     Attention,
     Convolution,
+    DeltaNet,
     DeltaRule,
     KvFormat,
     Latent,
@@ -193,10 +195,7 @@ class CudaOps(CudaStreamOps):
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:
         out = self.empty(x.rows, x.width)
         fields = self._pack_convolution(out, x, layer, tile)
-        if self.phase is Phase.DECODE:
-            self.launch("convolve", (ceil_div(x.width, 256), x.rows), 256, fields)
-        else:
-            delta_prompt.convolve(self.launch, out, fields)
+        self.launch("convolve", (ceil_div(x.width, 256), x.rows), 256, fields)
         return out
 
     def delta_rule(
@@ -204,11 +203,26 @@ class CudaOps(CudaStreamOps):
     ) -> Tensor:
         out = self.empty(qkv.rows, layer.value_heads * DELTA_DIM)
         fields = self._pack_delta_rule(out, qkv, alpha, beta, layer, tile)
+        grid = out.width // DELTA_BLOCK_VALUES, qkv.rows
+        self.launch("delta_rule", grid, 8 * DELTA_BLOCK_VALUES, fields)
+        return out
+
+    def delta_net(
+        self, x: Tensor, alpha: Tensor, beta: Tensor, layer: DeltaNet, tile: Tile
+    ) -> Tensor:
         if self.phase is Phase.DECODE:
-            grid = out.width // DELTA_BLOCK_VALUES, qkv.rows
-            self.launch("delta_rule", grid, 8 * DELTA_BLOCK_VALUES, fields)
-        else:
-            delta_prompt.delta_rule(self.launch, out, fields)
+            return super().delta_net(x, alpha, beta, layer, tile)
+        convolution, rule = layer
+        out = self.empty(x.rows, rule.value_heads * DELTA_DIM)
+        with self.scratch:
+            delta_prompt.advance(
+                self.launch,
+                empty_chunks(self.scratch, rule, x.rows),
+                rule,
+                tile,
+                self._pack_convolution(out, x, convolution, tile),
+                self._pack_delta_rule(out, x, alpha, beta, rule, tile),
+            )
         return out
 
     def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:

@@ -4,16 +4,12 @@
 // A head's expansion is its plain key and then its value. All products have f16 inputs and f32
 // sums, and no result depends on where a tile of rows or a run of keys begins.
 #include "formats.h"
+#include "halves.cuh"
 #include "kv.cuh"
 #include "latent.h"
 #include "launches.h"
 
 using namespace moe;
-
-MOE_INLINE uint4 eight_halves(const float* x) {
-    return {two_halves(x[0], x[1]), two_halves(x[2], x[3]), two_halves(x[4], x[5]),
-            two_halves(x[6], x[7])};
-}
 
 // Grid: (a head's groups of weights / threads, heads). A head's part of the matrix has `rows` rows.
 // It goes to that head's part of `out`, [heads, expanded_dim, LATENT_RANK], transposed if asked.

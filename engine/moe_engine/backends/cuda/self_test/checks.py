@@ -33,6 +33,7 @@ from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import (
     Attention,
     Convolution,
+    DeltaNet,
     DeltaRule,
     Latent,
     Matrix,
@@ -240,6 +241,21 @@ def delta_rule(bench: Bench, layer: DeltaRule) -> Results:
         qkv, alpha, beta = (bench.normal(tile.rows, width) for width in widths)
         yield Result(bench.read(bench.ops.delta_rule(qkv, alpha, beta, layer, tile)), F32_SUMS)
     yield Result(bench.read(states), F32_SUMS)
+
+
+def delta_chunks(bench: Bench, rule: DeltaRule) -> Results:
+    heads = rule.value_heads
+    channels = (2 * rule.key_heads + heads) * DELTA_DIM
+    history = (CONV_TAPS - 1) * channels
+    convolution = Convolution(bench.floats(bench.rng.normal(size=(channels, CONV_TAPS))), 0)
+    decay = bench.floats(-bench.rng.uniform(0.01, 0.2, heads))
+    rule = replace(_with_random_vectors(bench, rule), decay=decay, state_offset=4 * history)
+    states = bench.normal(3, history + heads * DELTA_DIM**2)
+    tile = next(recurrent_steps(bench, states))
+    x, alpha, beta = (bench.normal(tile.rows, width) for width in (channels, heads, heads))
+    out = bench.ops.delta_net(x, alpha, beta, DeltaNet(convolution, rule), tile)
+    yield Result(bench.read(out), F16_PRODUCTS)
+    yield Result(bench.read(states), F16_PRODUCTS)
 
 
 def routing(bench: Bench, count: int, scoring: Scoring) -> Results:

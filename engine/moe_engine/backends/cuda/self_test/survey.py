@@ -225,6 +225,7 @@ class Survey(EntrySurvey):
             layer, key_heads=2, value_heads=4, decay=vector, bias=vector, state_offset=0
         )
         self.note("DeltaNet", checks.delta_rule, small)
+        self.note("DeltaNet", checks.delta_chunks, small)
         return self.empty(qkv.rows, layer.value_heads * DELTA_DIM)
 
     def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:
