@@ -19,7 +19,7 @@ from moe_engine.memory.base import MIB, Block
 from moe_engine.model_file.formats import FORMATS
 from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.tensors import Convolution, DeltaRule, Matrix, Tensor
+from moe_engine.ops.tensors import Convolution, DeltaNet, DeltaRule, Matrix, Tensor
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.sequences import Sequence
 
@@ -91,11 +91,8 @@ class Cases:
         convolution = Convolution(bench.floats(bench.rng.normal(size=(channels, CONV_TAPS))), 0)
         decay, bias = (bench.floats(-bench.rng.uniform(0.01, 1, heads)) for _ in range(2))
         rule = DeltaRule(key_heads, heads, decay, bias, 4 * history, 1e-6)
-        for name, run in {
-            "convolution": lambda: ops.convolve(x, convolution, tile),
-            "delta rule": lambda: ops.delta_rule(x, alpha, beta, rule, tile),
-        }.items():
-            yield Case(name, run, TILES * 30)
+        layer = DeltaNet(convolution, rule)
+        yield Case("DeltaNet", lambda: ops.delta_net(x, alpha, beta, layer, tile), TILES * 30)
 
     def step_products(self, rows: int) -> Iterator[Case]:
         self._ops.phase = Phase.DECODE

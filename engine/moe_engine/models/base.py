@@ -12,6 +12,7 @@ from moe_engine.models.attention import AttentionSpec
 from moe_engine.models.builder import FeedForward, KvPart, Mixer
 from moe_engine.models.compressed_attention import CompressedSpec
 from moe_engine.models.config import MixerSpec, ModelConfig
+from moe_engine.models.delta_net import DeltaNetSpec
 from moe_engine.models.draft_head import DraftHead
 from moe_engine.models.latent_attention import LatentSpec
 from moe_engine.models.ngram_table import NgramTable
@@ -97,6 +98,10 @@ class Model:
         return [
             spec for spec in map(_innermost, self.mixer_specs) if isinstance(spec, CompressedSpec)
         ]
+
+    @property
+    def has_delta_net(self) -> bool:
+        return any(isinstance(_innermost(spec), DeltaNetSpec) for spec in self.mixer_specs)
 
     @property
     def expert_layers(self) -> int:

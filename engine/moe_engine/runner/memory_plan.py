@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from moe_engine._native import PAGE_TOKENS
+from moe_engine._native import DELTA_CHUNK, PAGE_TOKENS
 from moe_engine.arithmetic import ceil_div
 from moe_engine.errors import UserError
 from moe_engine.memory.base import MIB, mebibytes, round_up
@@ -51,7 +51,7 @@ class Pacing:
     """How a device cuts its work into pieces. None of it changes a result."""
 
     largest_chunk: int  # of a prefill, in tokens; they share one sweep through the experts
-    tile_rows: int
+    tile_rows: int  # a multiple of `cut_tokens`
     on_gpu: bool = False
     attention_splits: int = 0  # of each row at most, when decoding
     disk_factor: int = 1  # chunks may be this much longer where each would sweep the disk
@@ -166,6 +166,20 @@ def counting_ops(model: Model, pacing: Pacing, decode_bytes: int = 0) -> Countin
     return CpuCountingOps(model.experts, decode_bytes)
 
 
+def cut_tokens(model: Model, pacing: Pacing) -> int:
+    """A prefill keeps its bits if it is cut at multiples of this many tokens from its start."""
+    return DELTA_CHUNK if pacing.on_gpu and model.has_delta_net else 1
+
+
+def even_chunk(left: int, largest: int, cut: int) -> int:
+    """The length of the next chunk, such that `left` tokens take the fewest, of about equal length.
+    All but the last are multiples of `cut`."""
+    if left <= largest:
+        return left
+    even = ceil_div(left, ceil_div(left, largest))
+    return (even + cut // 2) // cut * cut
+
+
 def fitting_chunk(
     model: Model, pacing: Pacing, room: int, left: int, largest: int | None = None
 ) -> int:
@@ -177,7 +191,7 @@ def fitting_chunk(
 
     most = largest or pacing.largest_chunk
     while True:
-        even = ceil_div(left, ceil_div(left, most))
+        even = even_chunk(left, most, cut_tokens(model, pacing))
         # Fewer tokens can fill the blocks less well, and so take more.
         if most <= SMALLEST_CHUNK or (fits(min(most, left)) and fits(even)):
             return even

@@ -21,7 +21,7 @@ from moe_engine.protocol import EngineSettings, ExpertStats, RoutingTrace, Trace
 from moe_engine.runner.batch import Feed, build_tables, table_bytes
 from moe_engine.runner.draft_vocabulary import scored_tokens
 from moe_engine.runner.embedding import Embeddings
-from moe_engine.runner.memory_plan import CPU_PACING, fitting_chunk
+from moe_engine.runner.memory_plan import CPU_PACING, cut_tokens, fitting_chunk
 from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.pauses import Pauses
 from moe_engine.runner.sequences import Sequence, Sequences
@@ -73,6 +73,10 @@ class Runner:
     def capacity_bytes(self) -> int:
         """What the device has for sequences and prefill scratch, once all else has made room."""
         return self.arena.capacity_bytes + self.pauses.scratch_bytes
+
+    @property
+    def cut_tokens(self) -> int:
+        return cut_tokens(self.model, self.pacing)
 
     def reclaim(self, device: Arena, nbytes: int) -> None:
         """Frees the scratch that the last prefill borrowed."""

@@ -224,7 +224,7 @@ class Admission:
             return False
         images = PromptImages(active.request, self._engine.ram, self._send)
         lease.sequence.images = images.spans
-        running = Running.of(active, lease, images)
+        running = Running.of(active, lease, images, self._engine.runner)
         self.waiting.remove(waiting)
         self.running.append(running)
         if active.started:

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from moe_engine.arithmetic import ceil_div
 from moe_engine.protocol import MAX_RUNNING, Owner
 
 MAX_RESIDENT = 8  # requests that hold memory; past MAX_RUNNING they take turns in the steps
@@ -97,11 +96,6 @@ def decode_credit(slice_seconds: float, left_over: float) -> float:
     return max(earned + min(left_over, 0), LEAST_CREDIT_SHARE * earned)
 
 
-def chunk_tokens(left: int, largest: int) -> int:
-    """The length of the next chunk, such that `left` tokens take the fewest, of equal length."""
-    return ceil_div(left, ceil_div(left, largest))
-
-
 def share_rows(left: Sequence[int], rows: int) -> list[int]:
     """How many of a decode step's rows each request gets, given the tokens that each has left.
     All get one, and short prompts have the rest, the earliest first."""
@@ -114,11 +108,14 @@ def share_rows(left: Sequence[int], rows: int) -> list[int]:
     return counts
 
 
-def snapshot_positions(asked: Iterable[int], done: int, prompt_tokens: int) -> list[int]:
-    """Those of the positions asked for that are still ahead, and far enough apart."""
+def snapshot_positions(asked: Iterable[int], done: int, prompt_tokens: int, cut: int) -> list[int]:
+    """Those of the positions asked for that are still ahead, and far enough apart. One inside the
+    prefill moves back to where that may be cut, so that a resume from it keeps the bits."""
     positions = []
     last = done
     for position in sorted(asked):
+        if position < prompt_tokens - 1:
+            position -= (position - done) % cut
         if last + LEAST_SNAPSHOT_GAP <= position < prompt_tokens:
             positions.append(position)
             last = position

@@ -54,12 +54,16 @@ class Running:
     dropped: bool = False  # its session is, so it leaves no checkpoint
 
     @classmethod
-    def of(cls, active: ActiveRequest, lease: Lease, images: PromptImages) -> Running:
+    def of(
+        cls, active: ActiveRequest, lease: Lease, images: PromptImages, runner: Runner
+    ) -> Running:
         request = active.request
         asked = request.snapshots if request.cached else ()
-        done = len(lease.sequence.tokens)
-        positions = policy.snapshot_positions(asked, done, len(request.prompt))
-        return cls(active, lease, images, positions)
+        running = cls(active, lease, images, [])
+        cut = runner.cut_tokens if running.needs_prefill(runner) else 1
+        positions = policy.snapshot_positions(asked, running.done, len(request.prompt), cut)
+        running.snapshot_positions = positions
+        return running
 
     def needs_prefill(self, runner: Runner) -> bool:
         if self.done < self.images.end:  # decode steps take only tokens

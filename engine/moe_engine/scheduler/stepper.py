@@ -17,7 +17,7 @@ from moe_engine.memory.room import Room
 from moe_engine.model_file.watch import ModelWatch
 from moe_engine.protocol import MAX_RUNNING
 from moe_engine.runner.batch import Feed
-from moe_engine.runner.memory_plan import SMALLEST_CHUNK, chunk_scratch_bytes
+from moe_engine.runner.memory_plan import SMALLEST_CHUNK, chunk_scratch_bytes, even_chunk
 from moe_engine.sampling.sampler import NO_DRAW, Logits
 from moe_engine.scheduler import policy
 from moe_engine.scheduler.drafts.drafter import Drafter, DraftPlan
@@ -170,14 +170,16 @@ class Stepper:
         scratch_for = partial(chunk_scratch_bytes, runner.model, runner.pacing)
         done = running.done
         left = running.left - 1
-        wanted = policy.chunk_tokens(left, active.largest_chunk or runner.largest_chunk())
+        cut = runner.cut_tokens
+        wanted = even_chunk(left, active.largest_chunk or runner.largest_chunk(), cut)
         images = running.images
         index = images.next_unencoded(done)
         if index is not None and images.spans[index].start < done + wanted:
-            if not images.is_full():
+            before = (images.spans[index].start - done) // cut * cut
+            if not images.is_full() or before <= 0:
                 self._encode_image(running, index, done + wanted)
                 return None
-            wanted = images.spans[index].start - done
+            wanted = before
         if encoder := self._engine.image_encoder:
             encoder.give_way()
         page_bytes = runner.sequences.lacking_bytes(sequence, wanted)
@@ -365,7 +367,8 @@ class Stepper:
         positions = [position for position in running.snapshot_positions if position <= end]
         preamble = running.active.request.preamble
         # Where the budget allows only some: the system prompt's end, then the latest.
-        positions.sort(key=lambda position: (position != preamble, -position))
+        at_preamble = range(preamble - self._runner.cut_tokens + 1, preamble + 1)
+        positions.sort(key=lambda position: (position not in at_preamble, -position))
         return Feed(lease.sequence, tokens, self._cache.plan_snapshots(lease, positions, spare))
 
     def _advanced(self, running: Running) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from moe_engine import _native
+from moe_engine._native import DELTA_CHUNK
 from moe_engine.memory.base import MIB
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.memory_plan import make_plan
@@ -88,7 +89,10 @@ def test_a_prompt_gives_the_same_bits_however_it_is_cut(case, tuned_backend):
     path, count = case(tuned_backend)
     tokens = TOKENS[: 3 * count]
     whole = logits(path, tokens, tuned_backend, [len(tokens)])
-    assert np.array_equal(logits(path, tokens, tuned_backend, [count + 1, 2, 2 * count - 3]), whole)
+    # Only the card's case has DeltaNet layers that work in chunks.
+    cuts = [7 * DELTA_CHUNK, DELTA_CHUNK] if tuned_backend == "cuda" else [count + 1, 2]
+    cuts.append(len(tokens) - sum(cuts))
+    assert np.array_equal(logits(path, tokens, tuned_backend, cuts), whole)
     if tuned_backend == "cpu":
         assert np.array_equal(logits(path, tokens, "cpu", [count]), whole)
 

@@ -49,11 +49,12 @@ def test_logits_after_a_restore_are_exact_from_every_tier(model, tuned_backend, 
 
 def test_a_snapshot_inside_a_pass_is_exact(hybrid, tuned_backend):
     system, other = words(20, 1), words(30, 2)
+    kept = 20 if tuned_backend == "cpu" else 16  # a GPU takes it at the end of a DeltaNet chunk
     with rig(hybrid, backend=tuned_backend) as r:
         r.ask(system + words(8, 3), 1, snapshots=[20])
         resumed, logits = r.first_logits(system + other)
         cold, expected = r.first_logits(system + other, scope="cold")
-        assert (resumed.cached, cold.cached) == (20, 0)
+        assert (resumed.cached, cold.cached) == (kept, 0)
         np.testing.assert_array_equal(logits, expected)
 
 

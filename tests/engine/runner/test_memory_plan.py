@@ -16,10 +16,13 @@ from moe_engine.models import build_model
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.memory_plan import (
+    CPU_PACING,
     GPU_PACING,
     Budget,
     DoesNotFit,
     chunk_scratch_bytes,
+    cut_tokens,
+    even_chunk,
     fitting_chunk,
     make_plan,
 )
@@ -48,10 +51,30 @@ def test_a_refusal_names_a_limit_that_works(model):
     assert (plan.context, plan.notes) == (SETTINGS.context, ())
 
 
+def test_chunks_are_even():
+    assert even_chunk(1024, largest=1024, cut=1) == 1024
+    assert even_chunk(1025, largest=1024, cut=1) == 513
+
+
+def test_whole_cuts_add_no_chunk_and_leave_no_scrap():
+    for tokens in range(65, 700):
+        chunks = []
+        while left := tokens - sum(chunks):
+            chunks.append(even_chunk(left, largest=64, cut=16))
+        assert len(chunks) == -(-tokens // 64) and min(chunks) > 30 and max(chunks) <= 64
+        assert all(chunk % 16 == 0 for chunk in chunks[:-1])
+
+
+def test_only_deltanet_on_a_gpu_limits_the_cuts(model, tiny_model):
+    granite = build_model(read_gguf(tiny_model("granite")))
+    assert cut_tokens(model, CPU_PACING) == cut_tokens(granite, GPU_PACING) == 1
+    assert cut_tokens(model, GPU_PACING) == 16 and GPU_PACING.tile_rows % 16 == 0
+
+
 def test_passes_are_even_and_fit(model):
     room = chunk_scratch_bytes(model, GPU_PACING, 4096)
     assert fitting_chunk(model, GPU_PACING, room, 3000) == 3000
-    assert fitting_chunk(model, GPU_PACING, room, 9000) == 3000
+    assert fitting_chunk(model, GPU_PACING, room, 9000) == 3008
     assert fitting_chunk(model, GPU_PACING, 1 << 40, 9000) == 9000
 
 

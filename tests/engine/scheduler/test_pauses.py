@@ -42,6 +42,7 @@ def start_beside_a_talker(r, prompt=LONG, tokens=60, **fields):
 
 def check_company_changes_no_bit(r, prompt, talked):
     cut = len(prompt) // 2
+    cut -= cut % r.runner.cut_tokens
     others = [1], words(5, 2), [*prompt[:cut], 7]
     expected = r.ask(prompt, scope="alone", snapshots=[cut])
     alone = [r.ask(others[0], talked, scope="a"), r.ask(others[1], scope="b")]

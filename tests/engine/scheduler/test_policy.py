@@ -97,11 +97,6 @@ def test_a_first_token_may_overdraw_the_credit_but_not_for_ever():
     assert policy.prefill_is_next(prefilling=1, decoding=1, starting=1, decode_credit=-1)
 
 
-def test_chunks_are_even():
-    assert policy.chunk_tokens(1024, largest=1024) == 1024
-    assert policy.chunk_tokens(1025, largest=1024) == 513
-
-
 def test_every_request_gets_a_row_and_short_prompts_the_rest():
     assert policy.share_rows([1, 1], rows=8) == [1, 1]
     assert policy.share_rows([3, 20, 20, 1], rows=8) == [3, 3, 1, 1]
@@ -109,7 +104,12 @@ def test_every_request_gets_a_row_and_short_prompts_the_rest():
 
 def test_snapshots_are_taken_ahead_apart_and_inside_the_prompt():
     asked = [200, 131, 116, 115, 132, 50]
-    assert policy.snapshot_positions(asked, done=100, prompt_tokens=200) == [116, 132]
+    assert policy.snapshot_positions(asked, done=100, prompt_tokens=200, cut=1) == [116, 132]
+
+
+def test_snapshots_inside_a_prefill_move_back_to_where_it_may_be_cut():
+    asked = [115, 131, 147, 199, 200]
+    assert policy.snapshot_positions(asked, done=100, prompt_tokens=200, cut=16) == [116, 132, 199]
 
 
 @pytest.mark.parametrize(("step_seconds", "share"), [(0.01, 0.2), (0.07, 0.2), (0.5, 1.25)])

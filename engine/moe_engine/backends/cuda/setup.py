@@ -29,9 +29,7 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.model_file.gds import open_vram_reader
 from moe_engine.model_file.projector import Projector
 from moe_engine.models.base import Model
-from moe_engine.models.delta_net import DeltaNetSpec
 from moe_engine.models.mixed_streams import MixedStreams
-from moe_engine.models.ngrams import WithNgrams
 from moe_engine.models.sparse_attention import SparseAttentionSpec
 from moe_engine.models.streams import Streams
 from moe_engine.ops.tensors import KV_FORMATS
@@ -57,8 +55,7 @@ def kernel_defines(model: Model, kv_type: str) -> dict[str, object]:
 def kernel_needs(model: Model) -> set[compiler.Need]:
     specs = model.attention_specs
     needs: set[compiler.Need] = {"latent", "latent_expanded"} if model.latent_specs else set()
-    # Qwen4's n-grams always come before a DeltaNet.
-    if any(isinstance(spec, DeltaNetSpec | WithNgrams) for spec in model.mixer_specs):
+    if model.has_delta_net:
         needs |= {"delta_prompt", "deltanet"}
     if not model.experts.dense:
         needs.add("exact_gemm")

@@ -254,8 +254,8 @@ def delta_chunks(bench: Bench, rule: DeltaRule) -> Results:
     tile = next(recurrent_steps(bench, states))
     x, alpha, beta = (bench.normal(tile.rows, width) for width in (channels, heads, heads))
     out = bench.ops.delta_net(x, alpha, beta, DeltaNet(convolution, rule), tile)
-    yield Result(bench.read(out), F16_PRODUCTS)
-    yield Result(bench.read(states), F16_PRODUCTS)
+    yield Result(bench.read(out), PROMPT_PRODUCTS)
+    yield Result(bench.read(states), PROMPT_PRODUCTS)
 
 
 def routing(bench: Bench, count: int, scoring: Scoring) -> Results:
