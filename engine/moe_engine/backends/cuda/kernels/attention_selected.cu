@@ -1,6 +1,7 @@
 // Attention over the positions that the indexer has chosen for each row. `groups` is [rows, kept].
 #include "attention_splits.cuh"
 #include "indexer.h"
+#include "selected_warp.cuh"
 
 using namespace moe;
 
@@ -77,107 +78,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEADS_PER_KV <= 8 ? 2 : 1)
     for (int h = 0; h < HEADS_PER_KV; h++) store_head(partial(h), sums[h]);
 }
 
-constexpr int HALVES = (HEADS_PER_KV + 7) / 8;  // eight heads make a side of a product
-
-MOE_INLINE float of_lane(float value, int lane) {
-    return __shfl_xor_sync(WARP, value, lane ^ threadIdx.x % 32);
-}
-
-// Grid: (rows / SELECTED_PREFILL_ROWS, kv_heads), with a warp for each row. Rows share no keys, so
-// a warp decodes 16 entries at a time straight into the tensor cores' registers, eight neighbouring
-// dimensions to a lane. Scores are [heads, entries]. The sums are [dimensions, heads], so that the
-// weights are already where the second product wants them.
+// Grid: (rows / SELECTED_PREFILL_ROWS, kv_heads), with a warp for each row. A step's values are on
+// their way while its keys are scored, and the next keys while those values are added.
 extern "C" __global__ void __launch_bounds__(32 * SELECTED_PREFILL_ROWS)
     attend_selected_prefill(const float* queries, const int* groups, int kept, Attention a) {
+    __shared__ SelectedWarp::Queries shared[SELECTED_PREFILL_ROWS];
     const i64 r = blockIdx.x * SELECTED_PREFILL_ROWS + threadIdx.x / 32;
     if (r >= a.count) return;
-    const Row& row = a.rows[r];
+    const Row row = a.rows[r];
     const Selection s = Selection::of(groups + r * kept, kept, row.position);
-    const int line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const i64 first_head = r * a.heads + blockIdx.y * HEADS_PER_KV;
+    const int to_values = a.kv_heads * Kv::tile_bytes(HEAD_DIM);
+    auto group_at = [&](int i) {
+        const int position = selected_position(s, min(i, s.count - 1) & -GROUP_TOKENS);
+        return Place{kv_tile(a, row, position, blockIdx.y), u32(position) % PAGE_TOKENS * HEAD_DIM};
+    };
 
-    u32 q[HEAD_DIM / 16][4] = {};
-#pragma unroll
-    for (int step = 0; step < HEAD_DIM / 16; step++)
-        for (int half = 0; half < HALVES; half++) {
-            const i64 head = first_head + min(8 * half + line, HEADS_PER_KV - 1);
-            const float4 v = *(const float4*)(queries + head * HEAD_DIM + step / 2 * 32 +
-                                              8 * quarter + step % 2 * 4);
-            q[step][half] = two_halves(v.x, v.y), q[step][2 + half] = two_halves(v.z, v.w);
-        }
-    float sums[HALVES][HEAD_DIM / 16][4] = {}, top[HALVES], total[HALVES] = {};
-    for (int half = 0; half < HALVES; half++) top[half] = -3e38f;
-
-    for (int start = 0; start < s.count; start += 16) {
-        auto own_entry = [&](int j) { return start + j / 2 * 8 + 2 * quarter + j % 2; };
-        Stored values[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            values[j] = entry(a, row, s, own_entry(j), a.kv_heads + blockIdx.y);
-
-        float scores[2][4] = {};
-#pragma unroll
-        for (int n = 0; n < 2; n++) {
-            const Stored key = entry(a, row, s, start + 8 * n + line, blockIdx.y);
-#pragma unroll
-            for (int step = 0; step < HEAD_DIM / 16; step += 2) {
-                float x[8];
-                key.load(16 * step + 8 * quarter, x);
-                multiply_add(scores[n], q[step], two_halves(x[0], x[1]), two_halves(x[2], x[3]));
-                multiply_add(scores[n], q[step + 1], two_halves(x[4], x[5]),
-                             two_halves(x[6], x[7]));
-            }
-        }
-
-        u32 weights[HALVES][2];
-#pragma unroll
-        for (int half = 0; half < HALVES; half++) {
-            float own[4], new_top = top[half];
-            for (int j = 0; j < 4; j++) {
-                own[j] = own_entry(j) < s.count ? scores[j / 2][2 * half + j % 2] : -INFINITY;
-                new_top = fmaxf(new_top, own[j]);
-            }
-            new_top = across<4>(new_top, Larger{});
-            const float fade = __expf(top[half] - new_top);
-            top[half] = new_top, total[half] *= fade;
-            for (int j = 0; j < 4; j++) total[half] += own[j] = __expf(own[j] - new_top);
-            weights[half][0] = two_halves(own[0], own[1]);
-            weights[half][1] = two_halves(own[2], own[3]);
-            const float fades[2] = {of_lane(fade, 8 * quarter), of_lane(fade, 8 * quarter + 4)};
-#pragma unroll
-            for (int m = 0; m < HEAD_DIM / 16; m++)
-                for (int j = 0; j < 4; j++) sums[half][m][j] *= fades[j % 2];
-        }
-
-#pragma unroll
-        for (int d = 0; d < HEAD_DIM; d += 64) {
-            float x[4][8];
-#pragma unroll
-            for (int j = 0; j < 4; j++) values[j].load(d + 8 * line, x[j]);
-#pragma unroll
-            for (int k = 0; k < 8; k += 2) {
-                const u32 v[4] = {
-                    two_halves(x[0][k], x[1][k]), two_halves(x[0][k + 1], x[1][k + 1]),
-                    two_halves(x[2][k], x[3][k]), two_halves(x[2][k + 1], x[3][k + 1])};
-                for (int half = 0; half < HALVES; half++)
-                    multiply_add(sums[half][d / 16 + k / 2], v, weights[half][0], weights[half][1]);
-            }
-        }
+    SelectedWarp warp{shared[threadIdx.x / 32]};
+    warp.fetch_keys(group_at(warp.key_group()));
+    Place values = group_at(warp.value_group());
+    warp.load_queries(queries + first_head * HEAD_DIM);
+    for (int start = 0; start < s.count; start += SelectedWarp::STEP) {
+        const int next = start + SelectedWarp::STEP;
+        warp.fetch_values({values.tile + to_values, values.at});
+        const Place keys = group_at(next + warp.key_group());
+        values = group_at(next + warp.value_group());
+        warp.score(s.count - start);
+        warp.fetch_keys(keys);
+        warp.add_values(s.count - start);
     }
-
-#pragma unroll
-    for (int half = 0; half < HALVES; half++) {
-        const float inverse = 1 / across<4>(total[half], Add{});
-#pragma unroll
-        for (int j = 0; j < 2; j++) {
-            const int head = 8 * half + 2 * quarter + j;
-            const float factor = of_lane(inverse, 8 * quarter + 4 * j);
-            if (head >= HEADS_PER_KV) continue;
-            float* out = a.out + (first_head + head) * HEAD_DIM + 8 * line;
-#pragma unroll
-            for (int m = 0; m < HEAD_DIM / 16; m++)
-                *(float2*)(out + m / 4 * 64 + m % 4 * 2) = {sums[half][m][j] * factor,
-                                                            sums[half][m][2 + j] * factor};
-        }
-    }
+    warp.store(a.out + first_head * HEAD_DIM);
 }
