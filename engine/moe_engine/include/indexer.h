@@ -10,7 +10,7 @@ constexpr int INDEX_HEADS = 4, INDEX_DIM = 128, GROUP_TOKENS = 4;
 constexpr int PAGE_GROUPS = PAGE_TOKENS / GROUP_TOKENS;
 constexpr int SCORE_TILE_ROWS = 16, SCORE_TILE_PAGES = 64;  // of a block of `score_groups_prefill`
 constexpr int SELECT_THREADS = 512;
-constexpr int SELECTED_PREFILL_ROWS = 4;  // of a block of `attend_selected_prefill`
+constexpr int SELECTED_PREFILL_ROWS = 2;  // of a block of `attend_selected_prefill`
 
 struct Indexer {
     const Row* rows;

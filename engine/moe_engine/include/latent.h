@@ -14,7 +14,7 @@ constexpr int LATENT_PARTIAL = LATENT_RANK + 8;
 constexpr int LATENT_HEAD_GROUP = 4;  // heads come in whole groups, which the CPU takes together
 
 // Of the GPU's blocks.
-constexpr int LATENT_THREADS = 256, LATENT_PREFILL_QUERIES = 64, LATENT_DECODE_HEADS = 32;
+constexpr int LATENT_THREADS = 256, LATENT_PREFILL_QUERIES = 64;
 constexpr int LATENT_MOST_SPLITS = 64;
 
 struct Latent {

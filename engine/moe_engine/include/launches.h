@@ -21,6 +21,9 @@ constexpr int DELTA_CHUNK = 16;  // rows that meet the state together
 constexpr int DELTA_PREPARE_THREADS = 128, DELTA_SCAN_THREADS = 256;
 constexpr int DELTA_DIRECTIONS_BYTES = 8192, DELTA_MIXING_BYTES = 1152;
 
+// The heads of a block in a decode step: of `attend_latent_split`, and of `attend_entries_step`.
+constexpr int LATENT_STEP_HEADS = 24, ENTRY_STEP_HEADS = 8;
+
 // Latent attention over expanded keys and values (latent_expanded.cu).
 constexpr int EXPANSION_TILE = 128;   // keys, outputs and threads of a block of `expand_latents`
 constexpr int EXPANDED_QUERIES = 64;  // of a block of `attend_expanded`

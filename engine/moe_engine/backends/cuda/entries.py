@@ -5,7 +5,9 @@ from __future__ import annotations
 from moe_engine._native import (
     ENTRY_SCORE_THREADS,
     ENTRY_SCORE_TILE,
+    ENTRY_STEP_HEADS,
     LATENT_PREFILL_QUERIES,
+    LATENT_RANK,
     LATENT_THREADS,
     RUN_ENTRIES,
     SELECT_THREADS,
@@ -56,5 +58,9 @@ class CudaEntryOps(PackedEntryOps):
                 launch("choose_entries", (part.rows,), SELECT_THREADS, *arguments)
 
     def _attend_turned(self, rows: int, heads: int, packed: bytes) -> None:
-        grid = rows, ceil_div(heads, LATENT_PREFILL_QUERIES)
-        self.launch("attend_entries", grid, LATENT_THREADS, self.phase is Phase.DECODE, packed)
+        if self.phase is Phase.DECODE:
+            grid = rows, ceil_div(heads, ENTRY_STEP_HEADS)
+            self.launch("attend_entries_step", grid, LATENT_RANK // 2, packed)
+        else:
+            grid = rows, ceil_div(heads, LATENT_PREFILL_QUERIES)
+            self.launch("attend_entries_prefill", grid, LATENT_THREADS, packed)

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import partial
 
 from moe_engine._native import (
-    LATENT_DECODE_HEADS,
     LATENT_MOST_SPLITS,
     LATENT_PARTIAL,
     LATENT_PREFILL_QUERIES,
     LATENT_RANK,
     LATENT_ROTATED,
+    LATENT_STEP_HEADS,
     LATENT_THREADS,
+    LATENT_WIDTH,
     MAX_PRODUCTS,
     Product,
 )
@@ -25,7 +26,7 @@ from moe_engine.ops.operands import empty_operand
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Latent, Matrix, Tensor, Tile
 
-SPLITS_PER_MULTIPROCESSOR = 2  # the blocks of `attend_latent_split` that one runs at a time
+SPLITS_PER_MULTIPROCESSOR = 1  # the blocks of `attend_latent_split` that one runs at a time
 
 
 def latent_attention(
@@ -84,9 +85,9 @@ def _attend_in_splits(
     rows = latents.rows // heads
     splits = min(LATENT_MOST_SPLITS, SPLITS_PER_MULTIPROCESSOR * launch.gpu.multiprocessors)
     partials = ops.empty(latents.rows * LATENT_MOST_SPLITS, LATENT_PARTIAL).address
-    grid = splits, ceil_div(heads, LATENT_DECODE_HEADS), rows
+    grid = splits, ceil_div(heads, LATENT_STEP_HEADS), rows
     addresses = partials, latents.address, turned.address
-    launch("attend_latent_split", grid, LATENT_THREADS, *addresses, fields)
+    launch("attend_latent_split", grid, LATENT_WIDTH // 2, *addresses, fields)
     grid = LATENT_RANK // 128, heads, rows
     launch("merge_latent_splits", grid, LATENT_THREADS, latents.address, partials, splits, fields)
 

@@ -1,7 +1,8 @@
 // Compressed attention, and the mixed streams and routing by token that come with it.
 #include "entries.h"
 
-#include "latent.cuh"
+#include "latent_step.cuh"
+#include "launches.h"
 #include "mixed_streams.h"
 #include "selection.cuh"
 
@@ -195,31 +196,68 @@ MOE_INLINE float factor_beside(float sink, float top, float total) {
     return 1.0f / (total + exact_exp(sink - top));
 }
 
-// Grid: (rows, blocks of LATENT_PREFILL_QUERIES heads), for prompts and decode steps alike.
+// Grid: (rows, blocks of ENTRY_STEP_HEADS), for a decode step.
+extern "C" __global__ void __launch_bounds__(LATENT_RANK / 2)
+    attend_entries_step(const __grid_constant__ AttentionTo op) {
+    using Step = LatentStep<LATENT_RANK, ENTRY_STEP_HEADS / 8>;
+    const EntryAttention& a = op.layer;
+    const SeenEntries seen = SeenEntries::of(a, op.window, op.entries, blockIdx.x);
+    const int first = blockIdx.y * ENTRY_STEP_HEADS;
+    const int heads = min(ENTRY_STEP_HEADS, int(a.heads) - first);
+    float* q = a.q + (blockIdx.x * a.heads + first) * LATENT_RANK;
+    const float* sinks = a.sinks + first;
+    if constexpr (Kv::ID == KvF32::ID) {  // which is chosen for its precision
+        for (int head = threadIdx.x / 32; head < heads; head += Step::WARPS) {
+            UnroundedWarp<LATENT_RANK> warp({q, nullptr}, head, a.scale);
+            warp.attend(seen, 0, 1, seen.length);
+            warp.store_sums(q + head * LATENT_RANK, factor_beside(sinks[head], warp.top, warp.total));
+        }
+    } else {
+        // Finding a key takes two reads, so a thread for each key does that ahead of the steps.
+        constexpr int FOUND = LATENT_RANK / 2;
+        __shared__ StoredRow found[FOUND];
+        __shared__ Step::Shared shared;
+        Step step{shared};
+        step.load_queries({q, nullptr}, [&](int head) { return min(head, heads - 1); }, a.scale);
+        for (int key = 0; key < seen.length; key += Step::KEYS) {
+            if (key % FOUND == 0) {
+                found[threadIdx.x] = key_at(seen, min(key + threadIdx.x, seen.length - 1));
+                __syncthreads();
+            }
+            Step::Keys keys;
+#pragma unroll
+            for (int i = 0; i < Step::KEYS / 4; i++) {
+                const StoredRow stored = found[key % FOUND + step.line + i / 2 * 8];
+                const int d = stored.first + step.first_dimension() + i % 2 * 8;
+                float x[8];
+                assume_global(stored.tile);
+                Kv::load(stored.tile, stored.dim, 0, d, x);
+                for (int j = 0; j < 4; j++) keys[i / 2][i % 2 * 4 + j] = two_halves(x[2 * j], x[2 * j + 1]);
+            }
+            step.add(keys, seen.length - key);
+        }
+        step.finish([&](int head, int d, float4 sums, float2 softmax) {
+            if (head >= heads) return;
+            const float f = factor_beside(sinks[head], softmax.x, softmax.y);
+            *(float4*)(q + head * LATENT_RANK + d) = {sums.x * f, sums.y * f, sums.z * f, sums.w * f};
+        });
+    }
+}
+
+// Grid: (rows, blocks of LATENT_PREFILL_QUERIES heads).
 extern "C" __global__ void __launch_bounds__(LATENT_THREADS)
-    attend_entries(int decoding, const __grid_constant__ AttentionTo op) {
+    attend_entries_prefill(const __grid_constant__ AttentionTo op) {
     const EntryAttention& a = op.layer;
     const SeenEntries seen = SeenEntries::of(a, op.window, op.entries, blockIdx.x);
     const int first = blockIdx.y * LATENT_PREFILL_QUERIES,
               end = min(first + LATENT_PREFILL_QUERIES, int(a.heads));
     float* q = a.q + blockIdx.x * a.heads * LATENT_RANK;
-    if constexpr (Kv::ID == KvF32::ID) {  // which is chosen for its precision
-        if (decoding) {
-            for (int head = first + threadIdx.x / 32; head < end; head += LATENT_THREADS / 32) {
-                UnroundedWarp<LATENT_RANK> warp({q, nullptr}, head, a.scale);
-                warp.attend(seen, 0, 1, seen.length);
-                warp.store_sums(q + head * LATENT_RANK,
-                                factor_beside(a.sinks[head], warp.top, warp.total));
-            }
-            return;
-        }
-    }
-    LatentWarp<2, LATENT_RANK> warp;
+    LatentWarp<LATENT_RANK> warp;
 #pragma unroll
     for (int half = 0; half < 2; half++)
         warp.load_query(half, {q, nullptr}, min(first + warp.query(half), end - 1), a.scale);
     const int newest[2] = {seen.length - 1, seen.length - 1};
-    warp.attend(seen, 0, 1, seen.length, newest);  // after its barriers, no warp reads `q`
+    warp.attend(seen, seen.length, newest);  // after its barriers, no warp reads `q`
 #pragma unroll
     for (int half = 0; half < 2; half++)
         if (const int head = first + warp.query(half); head < end)

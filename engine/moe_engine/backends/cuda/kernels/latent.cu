@@ -1,5 +1,8 @@
 // Latent attention: storing latents, and attending to them straight from the KV pages.
-#include "latent.cuh"
+#define HEAD_DIM LATENT_WIDTH  // of the tiles that pieces come from
+#include "latent_step.cuh"
+#include "launches.h"
+#include "wide_pieces.cuh"
 
 using namespace moe;
 
@@ -43,8 +46,7 @@ extern "C" __global__ void spread_latents(float* latents) {
 // n % heads of row n / heads. Replaces `latents`, the queries, with their weighted sums.
 extern "C" __global__ void __launch_bounds__(LATENT_THREADS)
     attend_latent_prefill(float* latents, const float* turned, Latent a) {
-    LatentWarp<2> warp;
-    static_assert(LatentWarp<2>::QUERIES == LATENT_PREFILL_QUERIES);
+    LatentWarp<LATENT_WIDTH> warp;
     const int heads = a.heads, count = a.count * heads, start = a.rows[0].position;
     const int first = (gridDim.x - 1 - blockIdx.x) * LATENT_PREFILL_QUERIES;  // the longest first
     auto query = [&](int half) { return min(first + warp.query(half), count - 1); };
@@ -54,53 +56,84 @@ extern "C" __global__ void __launch_bounds__(LATENT_THREADS)
         warp.load_query(half, {latents, turned}, index(half), a.scale);
     const int newest[2] = {start + query(0) / heads, start + query(1) / heads};
     const int length = start + (min(first + LATENT_PREFILL_QUERIES, count) - 1) / heads + 1;
-    warp.attend(SeenLatents{a.rows[0].pages, a.page_offset}, 0, 1, length, newest);
+    warp.attend(SeenLatents{a.rows[0].pages, a.page_offset}, length, newest);
 #pragma unroll
     for (int half = 0; half < 2; half++)
         if (first + warp.query(half) < count)
             warp.store_sums(half, latents + index(half) * LATENT_RANK, 1 / warp.total[half]);
 }
 
-// Grid: (splits, blocks of LATENT_DECODE_HEADS, rows). Split s takes pages s, s + splits and so on,
+using Step = LatentStep<LATENT_WIDTH, LATENT_STEP_HEADS / 8>;
+
+// A lane's share of a step's keys, on its way from a page.
+struct Fetched {
+    Pieces<Kv, 2> at[Step::KEYS / 8];
+
+    __device__ __forceinline__ void fetch(const Step& step, const u8* tile, int key) {
+        const u32 own = (key % PAGE_TOKENS + step.line) * LATENT_WIDTH + step.first_dimension();
+#pragma unroll
+        for (int i = 0; i < Step::KEYS / 8; i++) at[i].fetch({tile, own, 8 * i * LATENT_WIDTH});
+    }
+
+    // Keys from `count` on become zeros.
+    __device__ __forceinline__ void decode(Step::Keys& keys, const Step& step, int count) {
+#pragma unroll
+        for (int i = 0; i < Step::KEYS / 4; i++) {
+            Piece& piece = at[i / 2].at[i % 2];
+            if (step.line + i / 2 * 8 >= count) piece.clear();
+            const uint4 halves = piece.halves();
+            u32* to = keys[i / 2] + i % 2 * 4;
+            to[0] = halves.x, to[1] = halves.y, to[2] = halves.z, to[3] = halves.w;
+        }
+    }
+};
+
+// Grid: (splits, blocks of LATENT_STEP_HEADS, rows). Split s takes pages s, s + splits and so on,
 // so its sums depend on its row's length alone. `partials` has a LATENT_PARTIAL for each split of
 // each query.
-extern "C" __global__ void __launch_bounds__(LATENT_THREADS, 2)
+extern "C" __global__ void __launch_bounds__(LATENT_WIDTH / 2, 1)
     attend_latent_split(float* partials, const float* latents, const float* turned, Latent a) {
-    const Row& row = a.rows[blockIdx.z];
-    const int position = row.position, first = blockIdx.y * LATENT_DECODE_HEADS;
-    const int end = min(first + LATENT_DECODE_HEADS, int(a.heads));
-    if (blockIdx.x * PAGE_TOKENS > position) return;
-    const SeenLatents seen = {row.pages, a.page_offset};
-    auto index = [&](int head) { return head * a.count + blockIdx.z; };
+    const Row row = a.rows[blockIdx.z];
+    const int length = row.position + 1, first = blockIdx.y * LATENT_STEP_HEADS;
+    const int heads = min(LATENT_STEP_HEADS, int(a.heads) - first);
+    if (blockIdx.x * PAGE_TOKENS >= length) return;
+    auto index = [&](int head) { return (first + min(head, heads - 1)) * a.count + blockIdx.z; };
     auto partial = [&](int head) {
         return partials + (index(head) * gridDim.x + blockIdx.x) * LATENT_PARTIAL;
     };
     if constexpr (Kv::ID == KvF32::ID) {  // which is chosen for its precision
-        for (int head = first + threadIdx.x / 32; head < end; head += LATENT_THREADS / 32) {
+        for (int head = threadIdx.x / 32; head < heads; head += Step::WARPS) {
             UnroundedWarp<LATENT_WIDTH> warp({latents, turned}, index(head), a.scale);
-            warp.attend(seen, blockIdx.x, gridDim.x, position + 1);
+            warp.attend(SeenLatents{row.pages, a.page_offset}, blockIdx.x, gridDim.x, length);
             warp.store_sums(partial(head), 1.0f);
             if (threadIdx.x % 32 == 0)
                 *(float2*)(partial(head) + LATENT_RANK) = {warp.top, warp.total};
         }
     } else {
-        LatentWarp<4> warp;
-        static_assert(LatentWarp<4>::QUERIES == LATENT_DECODE_HEADS);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int head = min(first + warp.query(half), end - 1);
-            warp.load_query(half, {latents, turned}, index(head), a.scale);
+        __shared__ Step::Shared shared;
+        auto after = [&](int key) {
+            key += Step::KEYS;
+            return key % PAGE_TOKENS ? key : key + (gridDim.x - 1) * PAGE_TOKENS;
+        };
+        auto tile_of = [&](int key) { return latent_tile(a, row, min(key, length - 1)); };
+        Step step{shared};
+        Fetched fetched;
+        int key = blockIdx.x * PAGE_TOKENS;
+        fetched.fetch(step, tile_of(key), key);
+        const u8* next_tile = tile_of(after(key));
+        step.load_queries({latents, turned}, index, a.scale);
+        for (; key < length; key = after(key)) {
+            Step::Keys keys;
+            fetched.decode(keys, step, length - key);
+            if (after(key) < length) fetched.fetch(step, next_tile, after(key));
+            next_tile = tile_of(after(after(key)));
+            step.add(keys, length - key);
         }
-        const int newest[2] = {position, position};
-        warp.attend(seen, blockIdx.x, gridDim.x, position + 1, newest);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int head = first + warp.query(half);
-            if (head >= end) continue;
-            warp.store_sums(half, partial(head), 1.0f);
-            if (warp.part() == 0 && warp.lane() % 4 == 0)
-                *(float2*)(partial(head) + LATENT_RANK) = {warp.top[half], warp.total[half]};
-        }
+        step.finish([&](int head, int d, float4 sums, float2 softmax) {
+            if (head >= heads) return;
+            *(float4*)(partial(head) + d) = sums;
+            if (d == 0) *(float2*)(partial(head) + LATENT_RANK) = softmax;
+        });
     }
 }
 

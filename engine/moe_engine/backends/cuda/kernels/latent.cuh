@@ -1,4 +1,4 @@
-// Latent attention's loop over the keys, which prompts and decode steps share.
+// Latent attention's loops over the keys: for a prefill's queries, and for one query in f32.
 //
 // Its tensors go by head, as [heads, rows, width], so that a head's matrix meets a run of rows.
 #pragma once
@@ -40,9 +40,10 @@ struct Queries {
 // scores a part of the dimensions, all add the parts up in one order, and each sums a part of the
 // values. A lane has two of the queries. Keys come in blocks at fixed positions, so a query's
 // result does not depend on the others.
-template <int PARTS, int WIDTH = LATENT_WIDTH>
+template <int WIDTH>
 struct LatentWarp {
-    static constexpr int WARPS = LATENT_THREADS / 32, GROUPS = WARPS / PARTS, QUERIES = 16 * GROUPS;
+    static constexpr int PARTS = 2, GROUPS = LATENT_THREADS / 32 / PARTS;
+    static_assert(16 * GROUPS == LATENT_PREFILL_QUERIES);
     static constexpr int KEYS = 16, PITCH = WIDTH + 8;  // padded to spread over the banks
     static constexpr int DIMS = WIDTH / PARTS, VALUES = LATENT_RANK / PARTS;
     using Keys = u16[KEYS][PITCH];
@@ -64,13 +65,12 @@ struct LatentWarp {
         }
     }
 
-    // Takes pages `split`, `split + splits` and so on, up to `length`. `newest` is the last
-    // position that each of the lane's queries sees. The whole block must take part.
+    // `newest` is the last of the `length` positions that each of the lane's queries sees. The
+    // whole block must take part.
     template <class Seen>
-    __device__ __forceinline__ void attend(const Seen& seen, int split, int splits, int length,
-                                           const int (&newest)[2]) {
+    __device__ __forceinline__ void attend(const Seen& seen, int length, const int (&newest)[2]) {
         alignas(16) __shared__ Keys buffers[2];
-        int key = split * PAGE_TOKENS;
+        int key = 0;
         stage(buffers[0], seen, key, length);
         for (int b = 0; key < length; b ^= 1) {
             __syncthreads();  // one buffer is full, and the other is free
@@ -79,7 +79,6 @@ struct LatentWarp {
             u32 weights[4];
             weigh(weights, scores, newest[0] - key, newest[1] - key);
             key += KEYS;
-            if (key % PAGE_TOKENS == 0) key += (splits - 1) * PAGE_TOKENS;
             // Half of the warps wait for memory while the others multiply.
             const bool early = part() < PARTS / 2;
             if (early && key < length) stage(buffers[b ^ 1], seen, key, length);

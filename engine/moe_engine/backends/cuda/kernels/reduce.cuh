@@ -29,6 +29,14 @@ MOE_INLINE T across(T value, Combine combine) {
     return value;
 }
 
+// Across the eight lanes that hold the same columns of a product's sums.
+template <class Combine>
+MOE_INLINE float across_lines(float value, Combine combine) {
+#pragma unroll
+    for (int bit = 4; bit < 32; bit *= 2) value = combine(value, __shfl_xor_sync(WARP, value, bit));
+    return value;
+}
+
 // The whole block must take part. `neutral` changes no result.
 template <class T, class Combine>
 MOE_INLINE T across_block(T value, Combine combine, T neutral) {

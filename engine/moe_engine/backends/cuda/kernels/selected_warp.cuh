@@ -5,31 +5,9 @@
 #pragma once
 #include "halves.cuh"
 #include "indexer.h"
-#include "kv_pieces.cuh"
+#include "wide_pieces.cuh"
 
 namespace moe {
-
-// Neighbouring pieces of one token.
-template <class Format, int COUNT>
-struct Pieces {
-    PieceOf<Format> at[COUNT];
-
-    __device__ void fetch(Place p) {
-#pragma unroll
-        for (u32 i = 0; i < COUNT; i++) at[i].fetch({p.tile, p.at + 8 * i, p.more});
-    }
-};
-
-template <>
-struct Pieces<KvQ8, 2> {
-    PieceOf<KvQ8> at[2];
-
-    __device__ void fetch(Place p) {
-        const uint4 codes = p.entry<uint4>(16);
-        at[0].codes = {codes.x, codes.y}, at[1].codes = {codes.z, codes.w};
-        at[0].scale = at[1].scale = Codes<KvQ8>::fetch_scale(p);
-    }
-};
 
 // A lane scores two entries of group `line / 2`, and has all four values of group `quarter`. Its
 // scores and sums are those of heads `2 * quarter` and the next, in each octet of heads.
@@ -134,14 +112,6 @@ struct SelectedWarp {
                                                            high[j] * factor, high[2 + j] * factor};
             }
         }
-    }
-
-    template <class Combine>
-    MOE_INLINE float across_lines(float value, Combine combine) {
-#pragma unroll
-        for (int bit = 4; bit < 32; bit *= 2)
-            value = combine(value, __shfl_xor_sync(WARP, value, bit));
-        return value;
     }
 
     __device__ __forceinline__ void weigh(int octet, const float (&scores)[4]) {
