@@ -32,7 +32,7 @@ STEP_SECONDS = 0.3e-3  # the host's work between two steps
 # Prompts
 INT8_PRODUCTS = 270.0  # with weights
 F16_PRODUCTS = 380.0  # in attention
-PROMPT_STATE_BYTES = 55.0  # of recurrent state, for each token
+PROMPT_STATE_BYTES = 250.0  # of recurrent state, for each token
 ROW_VALUES = 0.11  # of the residual in each layer: norms, rounding and sums
 TILE_SECONDS = 2.2e-3  # for each layer and tile
 # Assumed: what the kernels can get of tensor cores that are slower than the H200's.

@@ -45,7 +45,8 @@ def _computing(placement: Placement, hardware: Hardware) -> tuple[float, float]:
     tokens = placement.tokens
     routed = tokens * model.experts.used * work.expert_products(model.experts.layers)
     trunk = tokens * (work.trunk_products(model) - work.output_products(model))
-    attention = tokens * work.attention_products(model, tokens // 2)
+    expanded_for = GPU_PACING.tile_rows if placement.vram else 0
+    attention = tokens * work.attention_products(model, tokens // 2, expanded_for)
     if not placement.vram:
         rate = fit.CPU_PRODUCTS_PER_BYTE * hardware.rates["ram"]
         return routed / rate, (trunk + attention) / rate

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from moe_engine._native import LATENT_RANK, LATENT_WIDTH
+from moe_engine._native import LATENT_RANK, LATENT_ROTATED, LATENT_WIDTH
 from moe_engine.experts.layout import LayerExperts
 from moe_engine.models.base import Model
 from moe_engine.planning.calibration import SMALL_READ_BYTES
@@ -21,9 +21,15 @@ def expert_products(layers: Iterable[LayerExperts]) -> int:
     return sum(part.rows * part.width for layer in layers for part in layer.parts)
 
 
-def attention_products(model: Model, position: int) -> int:
+def attention_products(model: Model, position: int, expanded_for: int = 0) -> int:
+    """`expanded_for` counts the rows that share an expansion of latents, if there is one."""
     products = sum(2 * s.heads * s.dim * min(position, s.most_seen) for s in model.attention_specs)
-    products += sum(s.heads * (LATENT_WIDTH + LATENT_RANK) * position for s in model.latent_specs)
+    for latent in model.latent_specs:
+        each = LATENT_WIDTH + LATENT_RANK
+        if expanded_for:
+            outputs = latent.plain_dim + latent.value_dim
+            each = outputs + LATENT_ROTATED + outputs * LATENT_RANK // expanded_for
+        products += latent.heads * each * position
     for spec in model.compressed_specs:
         products += 2 * spec.heads * LATENT_RANK * spec.seen(position)
         products += spec.index_products(position)
