@@ -25,8 +25,8 @@ constexpr int DELTA_DIRECTIONS_BYTES = 8192, DELTA_MIXING_BYTES = 1152;
 constexpr int LATENT_STEP_HEADS = 24, ENTRY_STEP_HEADS = 8;
 
 // Latent attention over expanded keys and values (latent_expanded.cu).
-constexpr int EXPANSION_TILE = 128;   // keys, outputs and threads of a block of `expand_latents`
-constexpr int EXPANDED_QUERIES = 64;  // of a block of `attend_expanded`
+constexpr int EXPANSION_TILE = 128;    // keys, outputs and threads of a block of `expand_latents`
+constexpr int EXPANDED_QUERIES = 128;  // of a block of `attend_expanded`
 constexpr int EXPANDED_PLAIN_DIM = 192, EXPANDED_VALUE_DIM = 256;  // of a head, at most
 
 // One of the matrices that a launch of `linear_*` multiplies the same activations by.

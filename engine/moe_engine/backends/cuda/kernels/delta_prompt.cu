@@ -1,4 +1,4 @@
-// A gated DeltaNet layer over one sequence's prompt, in the chunked (WY) form of arXiv:2412.06464.
+// A gated DeltaNet layer over one sequence's prompt, in the chunked (WY) form.
 // The convolution is applied as its inputs are read. Products have f16 inputs and f32 sums, and the
 // state stays in f32.
 //
@@ -47,7 +47,9 @@ struct Inputs {
     int channels, end;
 
     __device__ Inputs(const Convolution& c, int end)
-        : x(c.x), history((const float*)(c.rows->state + c.state_offset)), channels(c.channels),
+        : x(c.x),
+          history((const float*)(c.rows->state + c.state_offset)),
+          channels(c.channels),
           end(end) {}
 
     __device__ const float* row(int r) const {
@@ -167,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(DELTA_PREPARE_THREADS)
             const float step = softplus(d.alpha[row * heads + head] + d.bias[head]);
             keep = softmax_term(d.decay[head] * step), rate = sigmoid(d.beta[row * heads + head]);
         }
-        prepare_mixing(n < sharing ? mixings + blockIdx.y * heads + head : nullptr, dots, keep, rate);
+        prepare_mixing(n < sharing ? mixings + blockIdx.y * heads + head : nullptr, dots, keep,
+                       rate);
     }
 }
 
@@ -204,7 +207,8 @@ struct Scales {
     }
 };
 
-MOE_INLINE void multiply_mixing(Sums<2>& out, const u32 (&a)[4], const u16 (&mixing)[CHUNK][CHUNK]) {
+MOE_INLINE void multiply_mixing(Sums<2>& out, const u32 (&a)[4],
+                                const u16 (&mixing)[CHUNK][CHUNK]) {
     u32 b[4];
     load_matrices_transposed(b, &mixing[threadIdx.x % 16][threadIdx.x % 32 / 16 * 8]);
     multiply_add(out[0], a, b[0], b[1]);
@@ -312,7 +316,8 @@ extern "C" __global__ void __launch_bounds__(DELTA_SCAN_THREADS, 2)
             for (int i = 0; i < 4; i++) {
                 const int half = i / 2, t = 8 * n + column + i % 2;
                 auto input = [&](int j) { return half ? x[i % 2 + j].y : x[i % 2 + j].x; };
-                const float v = convolved(taps[value + half], input(0), input(1), input(2), input(3));
+                const float v =
+                    convolved(taps[value + half], input(0), input(1), input(2), input(3));
                 const float kept = chunk.mixing.kept[t] * state_scales.up[half];
                 errors[n][i] = chunk.mixing.rate[t] * fmaf(-kept, recalled[KEY][n][i], v);
                 recalled[QUERY][n][i] *= kept;
@@ -333,7 +338,8 @@ extern "C" __global__ void __launch_bounds__(DELTA_SCAN_THREADS, 2)
                        0.08838834764831845f;  // 1 / sqrt(DELTA_DIM)
             };
             if (row < end)
-                *(float2*)(d.out + (row * heads + head) * DELTA_DIM + value) = {result(0), result(1)};
+                *(float2*)(d.out + (row * heads + head) * DELTA_DIM + value) = {result(0),
+                                                                                result(1)};
             a[i] = two_halves(changes[n][i % 2 * 2], changes[n][i % 2 * 2 + 1]);
         }
 

@@ -210,7 +210,8 @@ extern "C" __global__ void __launch_bounds__(LATENT_RANK / 2)
         for (int head = threadIdx.x / 32; head < heads; head += Step::WARPS) {
             UnroundedWarp<LATENT_RANK> warp({q, nullptr}, head, a.scale);
             warp.attend(seen, 0, 1, seen.length);
-            warp.store_sums(q + head * LATENT_RANK, factor_beside(sinks[head], warp.top, warp.total));
+            warp.store_sums(q + head * LATENT_RANK,
+                            factor_beside(sinks[head], warp.top, warp.total));
         }
     } else {
         // Finding a key takes two reads, so a thread for each key does that ahead of the steps.
@@ -232,14 +233,16 @@ extern "C" __global__ void __launch_bounds__(LATENT_RANK / 2)
                 float x[8];
                 assume_global(stored.tile);
                 Kv::load(stored.tile, stored.dim, 0, d, x);
-                for (int j = 0; j < 4; j++) keys[i / 2][i % 2 * 4 + j] = two_halves(x[2 * j], x[2 * j + 1]);
+                for (int j = 0; j < 4; j++)
+                    keys[i / 2][i % 2 * 4 + j] = two_halves(x[2 * j], x[2 * j + 1]);
             }
             step.add(keys, seen.length - key);
         }
         step.finish([&](int head, int d, float4 sums, float2 softmax) {
             if (head >= heads) return;
             const float f = factor_beside(sinks[head], softmax.x, softmax.y);
-            *(float4*)(q + head * LATENT_RANK + d) = {sums.x * f, sums.y * f, sums.z * f, sums.w * f};
+            *(float4*)(q + head * LATENT_RANK + d) = {sums.x * f, sums.y * f, sums.z * f,
+                                                      sums.w * f};
         });
     }
 }

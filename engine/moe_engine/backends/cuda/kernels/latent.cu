@@ -2,7 +2,9 @@
 #define HEAD_DIM LATENT_WIDTH  // of the tiles that pieces come from
 #include "latent_step.cuh"
 #include "launches.h"
-#include "wide_pieces.cuh"
+
+// After latent.h, which has their width.
+#include "kv_pieces.cuh"
 
 using namespace moe;
 
@@ -67,19 +69,20 @@ using Step = LatentStep<LATENT_WIDTH, LATENT_STEP_HEADS / 8>;
 
 // A lane's share of a step's keys, on its way from a page.
 struct Fetched {
-    Pieces<Kv, 2> at[Step::KEYS / 8];
+    Piece at[Step::KEYS / 8][2];
 
     __device__ __forceinline__ void fetch(const Step& step, const u8* tile, int key) {
         const u32 own = (key % PAGE_TOKENS + step.line) * LATENT_WIDTH + step.first_dimension();
 #pragma unroll
-        for (int i = 0; i < Step::KEYS / 8; i++) at[i].fetch({tile, own, 8 * i * LATENT_WIDTH});
+        for (int i = 0; i < Step::KEYS / 8; i++)
+            fetch_two(at[i], {tile, own, 8 * i * LATENT_WIDTH}, 8);
     }
 
     // Keys from `count` on become zeros.
     __device__ __forceinline__ void decode(Step::Keys& keys, const Step& step, int count) {
 #pragma unroll
         for (int i = 0; i < Step::KEYS / 4; i++) {
-            Piece& piece = at[i / 2].at[i % 2];
+            Piece& piece = at[i / 2][i % 2];
             if (step.line + i / 2 * 8 >= count) piece.clear();
             const uint4 halves = piece.halves();
             u32* to = keys[i / 2] + i % 2 * 4;
@@ -93,7 +96,7 @@ struct Fetched {
 // each query.
 extern "C" __global__ void __launch_bounds__(LATENT_WIDTH / 2, 1)
     attend_latent_split(float* partials, const float* latents, const float* turned, Latent a) {
-    const Row row = a.rows[blockIdx.z];
+    const Row& row = a.rows[blockIdx.z];
     const int length = row.position + 1, first = blockIdx.y * LATENT_STEP_HEADS;
     const int heads = min(LATENT_STEP_HEADS, int(a.heads) - first);
     if (blockIdx.x * PAGE_TOKENS >= length) return;
@@ -120,13 +123,12 @@ extern "C" __global__ void __launch_bounds__(LATENT_WIDTH / 2, 1)
         Fetched fetched;
         int key = blockIdx.x * PAGE_TOKENS;
         fetched.fetch(step, tile_of(key), key);
-        const u8* next_tile = tile_of(after(key));
         step.load_queries({latents, turned}, index, a.scale);
         for (; key < length; key = after(key)) {
+            const u8* next_tile = tile_of(after(key));
             Step::Keys keys;
             fetched.decode(keys, step, length - key);
             if (after(key) < length) fetched.fetch(step, next_tile, after(key));
-            next_tile = tile_of(after(after(key)));
             step.add(keys, length - key);
         }
         step.finish([&](int head, int d, float4 sums, float2 softmax) {

@@ -47,7 +47,8 @@ extern "C" __global__ void unpack_latents(u16* out, int first_key, int count, La
     const StoredRow stored = key_at(SeenLatents{a.rows[0].pages, a.page_offset}, first_key + key);
     assume_global(stored.tile);
     float x[32];
-    for (int j = 0; j < 32; j += 8) Kv::load(stored.tile, stored.dim, 0, stored.first + d + j, x + j);
+    for (int j = 0; j < 32; j += 8)
+        Kv::load(stored.tile, stored.dim, 0, stored.first + d + j, x + j);
     if (is_rotated(Kv::ID) && d < LATENT_RANK) rotate(x);
     for (int j = 0; j < 32; j += 8) *(uint4*)(out + 32 * i + j) = eight_halves(x + j);
 }
@@ -137,9 +138,9 @@ MOE_INLINE void stage_rows(u16 (*to)[PITCH], int column, const u16* from, int pi
 
 // Grid: (blocks of EXPANDED_QUERIES rows, heads). A warp takes 16 rows, and a lane two of those.
 //
-// Attends to the run of `count` keys from `first_key` on. Until a block has seen its last run, `out`
-// has its weighted sums, and `carried` each lane's top score and sum of weights. A head that is
-// narrower than the widest is padded.
+// Attends to the run of `count` keys from `first_key` on. Until a block has seen its last run,
+// `out` has its weighted sums, and `carried` each lane's top score and sum of weights. A head that
+// is narrower than the widest is padded.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_expanded(float* out, float2* carried, const float* turned, const u16* latents,
                     const u16* expanded, int value_dim, int first_key, int count, Latent a) {
@@ -157,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     expanded += head * (plain_dim + value_dim);
     auto stage_keys = [&](int key) {
         const int last = count - 1 - key;
-        stage_rows<EXPANDED_PLAIN_DIM>(keys, 0, expanded + i64(key) * pitch, pitch, plain_dim, last);
+        stage_rows<EXPANDED_PLAIN_DIM>(keys, 0, expanded + i64(key) * pitch, pitch, plain_dim,
+                                       last);
         stage_rows<LATENT_ROTATED>(keys, EXPANDED_PLAIN_DIM,
                                    latents + key * LATENT_WIDTH + LATENT_RANK, LATENT_WIDTH,
                                    LATENT_ROTATED, last);

@@ -8,8 +8,8 @@
 
 namespace moe {
 
-// The block has WIDTH / 2 threads. A lane's scores and sums are those of heads `2 * quarter` and the
-// next, in each octet of heads.
+// The block has WIDTH / 2 threads. A lane's scores and sums are those of heads `2 * quarter` and
+// the next, in each octet of heads.
 template <int WIDTH, int OCTETS>
 struct LatentStep {
     static constexpr int WARPS = WIDTH / 64, KEYS = 32;
@@ -39,7 +39,8 @@ struct LatentStep {
     __device__ __forceinline__ void load_queries(Queries queries, Index index, float scale) {
 #pragma unroll
         for (int i = 0; i < 4 * OCTETS; i++) {
-            const float4 v = ((const float4*)queries.at(index(i / 4 * 8 + line), first_dimension()))[i % 4];
+            const float4 v =
+                ((const float4*)queries.at(index(i / 4 * 8 + line), first_dimension()))[i % 4];
             q[i / 4][i % 4 * 2] = two_halves(v.x * scale, v.y * scale);
             q[i / 4][i % 4 * 2 + 1] = two_halves(v.z * scale, v.w * scale);
         }
@@ -50,11 +51,8 @@ struct LatentStep {
         score(keys);
         __syncthreads();
         if (warp < OCTETS) weigh(count);
-        Keys values;
-#pragma unroll
-        for (int i = 0; i < KEYS; i++) values[i / 8][i % 8] = transposed(keys[i / 8][i % 8]);
         __syncthreads();
-        if (warp < LATENT_RANK / 64) add_values(values);
+        if (warp < LATENT_RANK / 64) add_values(keys);
     }
 
     // Calls `take(head, d, sums, softmax)` for each four dimensions of each of the block's heads.
@@ -62,17 +60,19 @@ struct LatentStep {
     __device__ __forceinline__ void finish(Take take) {
         for (int j = 0; j < 2; j++) {
             const float whole = across_lines(total[j], Add{});
-            if (warp < OCTETS && line == 0) shared.softmax[8 * warp + 2 * quarter + j] = {top[j], whole};
+            if (warp < OCTETS && line == 0)
+                shared.softmax[8 * warp + 2 * quarter + j] = {top[j], whole};
         }
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
             if (warp < LATENT_RANK / 64) {
 #pragma unroll
                 for (int i = 0; i < 16; i++)
-                    shared.sums[2 * quarter + i % 2][64 * warp + line / 2 * 16 + i / 2 * 2 + line % 2] =
-                        sums[octet][i / 4][i % 4];
+                    shared.sums[2 * quarter + i % 2][64 * warp + line / 2 * 16 + i / 2 * 2 +
+                                                     line % 2] = sums[octet][i / 4][i % 4];
             }
             __syncthreads();
+#pragma unroll 1
             for (int i = 4 * threadIdx.x; i < 8 * LATENT_RANK; i += 4 * 32 * WARPS) {
                 const int own = i / LATENT_RANK, d = i % LATENT_RANK, head = 8 * octet + own;
                 take(head, d, *(const float4*)&shared.sums[own][d], shared.softmax[head]);
@@ -88,7 +88,8 @@ struct LatentStep {
             float c[4] = {};
 #pragma unroll
             for (int k = 0; k < 8; k += 2)
-                multiply_add(c, {upper[k], lower[k], upper[k + 1], lower[k + 1]}, own[k], own[k + 1]);
+                multiply_add(c, {upper[k], lower[k], upper[k + 1], lower[k + 1]}, own[k],
+                             own[k + 1]);
             shared.scores[warp][i / 2][i % 2][lane] = {c[0], c[1], c[2], c[3]};
         }
     }
@@ -113,21 +114,25 @@ struct LatentStep {
             fades[j] = __expf(top[j] - new_top);
             top[j] = new_top, total[j] *= fades[j];
 #pragma unroll
-            for (int i = 0; i < KEYS / 8; i++) total[j] += scores[i][j] = __expf(scores[i][j] - new_top);
+            for (int i = 0; i < KEYS / 8; i++)
+                total[j] += scores[i][j] = __expf(scores[i][j] - new_top);
         }
         auto weights = [&](int i) { return transposed(two_halves(scores[i][0], scores[i][1])); };
         shared.weights[warp][lane] = {weights(0), weights(1), weights(2), weights(3)};
         shared.fades[warp][lane] = {fades[0], fades[1]};
     }
 
-    __device__ __forceinline__ void add_values(const Keys& v) {
+    __device__ __forceinline__ void add_values(const Keys& keys) {
+        Keys v;
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) v[i / 8][i % 8] = transposed(keys[i / 8][i % 8]);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
             const uint4 w = shared.weights[octet][lane];
             const float2 fades = shared.fades[octet][lane];
 #pragma unroll
             for (int k = 0; k < 8; k += 2) {
-                float(&c)[4] = sums[octet][k / 2];
+                float (&c)[4] = sums[octet][k / 2];
                 c[0] *= fades.x, c[1] *= fades.y, c[2] *= fades.x, c[3] *= fades.y;
                 multiply_add(c, {v[0][k], v[0][k + 1], v[1][k], v[1][k + 1]}, w.x, w.y);
                 multiply_add(c, {v[2][k], v[2][k + 1], v[3][k], v[3][k + 1]}, w.z, w.w);

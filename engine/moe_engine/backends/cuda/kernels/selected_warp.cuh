@@ -5,7 +5,7 @@
 #pragma once
 #include "halves.cuh"
 #include "indexer.h"
-#include "wide_pieces.cuh"
+#include "kv_pieces.cuh"
 
 namespace moe {
 
@@ -20,7 +20,7 @@ struct SelectedWarp {
 
     Queries& queries;
     const int lane = threadIdx.x % 32, line = lane / 4, quarter = lane % 4;
-    Pieces<Kv, WIDE> keys[KEY_LOADS][2], values[VALUE_LOADS][GROUP_TOKENS];
+    Piece keys[KEY_LOADS][2][WIDE], values[VALUE_LOADS][GROUP_TOKENS][WIDE];
     u32 weights[OCTETS][2];
     float sums[OCTETS][HEAD_DIM / 16][4] = {}, top[OCTETS][2], total[OCTETS][2] = {};
 
@@ -34,8 +34,9 @@ struct SelectedWarp {
             const float* own = heads + min(8 * octet + line, HEADS_PER_KV - 1) * HEAD_DIM;
 #pragma unroll
             for (int i = 0; i < KEY_LOADS * WIDE; i++) {
-                const float4* x = (const float4*)(own + (i / WIDE * 4 + quarter) * OWN + i % WIDE * 8);
-                const float eight[8] = {x[0].x, x[0].y, x[0].z, x[0].w, x[1].x, x[1].y, x[1].z, x[1].w};
+                const int d = (i / WIDE * 4 + quarter) * OWN + i % WIDE * 8;
+                const float4 x = *(const float4*)(own + d), y = *(const float4*)(own + d + 4);
+                const float eight[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
                 queries[octet][i][lane] = eight_halves(eight);
             }
             top[octet][0] = top[octet][1] = LOWEST_TOP;
@@ -46,14 +47,14 @@ struct SelectedWarp {
         const u32 own = group.at + line % 2 * HEAD_DIM + quarter * OWN;
 #pragma unroll
         for (int i = 0; i < 2 * KEY_LOADS; i++)
-            keys[i / 2][i % 2].fetch({group.tile, own, i % 2 * 2 * HEAD_DIM + i / 2 * 4 * OWN});
+            fetch(keys[i / 2][i % 2], {group.tile, own, i % 2 * 2 * HEAD_DIM + i / 2 * 4 * OWN});
     }
 
     __device__ __forceinline__ void fetch_values(Place group) {
         const u32 own = group.at + line * OWN;
 #pragma unroll
         for (int i = 0; i < GROUP_TOKENS * VALUE_LOADS; i++)
-            values[i / 4][i % 4].fetch({group.tile, own, i % 4 * HEAD_DIM + i / 4 * 8 * OWN});
+            fetch(values[i / 4][i % 4], {group.tile, own, i % 4 * HEAD_DIM + i / 4 * 8 * OWN});
     }
 
     // `left` counts the entries from the step's first on.
@@ -61,8 +62,8 @@ struct SelectedWarp {
         float even[OCTETS][4] = {}, odd[OCTETS][4] = {};
 #pragma unroll
         for (int i = 0; i < KEY_LOADS * WIDE; i++) {
-            const uint4 upper = keys[i / WIDE][0].at[i % WIDE].halves(),
-                        lower = keys[i / WIDE][1].at[i % WIDE].halves();
+            const uint4 upper = keys[i / WIDE][0][i % WIDE].halves(),
+                        lower = keys[i / WIDE][1][i % WIDE].halves();
 #pragma unroll
             for (int octet = 0; octet < OCTETS; octet++) {
                 const uint4 q = queries[octet][i][lane];
@@ -87,7 +88,7 @@ struct SelectedWarp {
             uint4 v[GROUP_TOKENS];
 #pragma unroll
             for (int t = 0; t < GROUP_TOKENS; t++) {
-                Piece& piece = values[i / WIDE][t].at[i % WIDE];
+                Piece& piece = values[i / WIDE][t][i % WIDE];
                 if (value_group() + t >= left) piece.clear();
                 v[t] = piece.halves();
             }
@@ -114,9 +115,14 @@ struct SelectedWarp {
         }
     }
 
+    MOE_INLINE void fetch(Piece* neighbours, Place p) {
+        if constexpr (WIDE == 2) fetch_two(neighbours, p, 8);
+        else neighbours->fetch(p);
+    }
+
     __device__ __forceinline__ void weigh(int octet, const float (&scores)[4]) {
         const float best[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
-        float(&tops)[2] = top[octet];
+        float (&tops)[2] = top[octet];
         if (__any_sync(WARP, best[0] > tops[0] + TOP_SLACK || best[1] > tops[1] + TOP_SLACK)) {
 #pragma unroll
             for (int j = 0; j < 2; j++) {
