@@ -1,4 +1,4 @@
-"""A decode step's compressed attention over more entries than the self-test has, against the CPU."""
+"""Compressed attention in a step, over more entries than the self-test has, against the CPU."""
 
 import numpy as np
 import pytest
