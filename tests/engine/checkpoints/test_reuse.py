@@ -1,5 +1,7 @@
 """What a request resumes from, and that resuming changes no result."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,18 @@ def test_a_snapshot_inside_a_pass_is_exact(hybrid, tuned_backend):
         resumed, logits = r.first_logits(system + other)
         cold, expected = r.first_logits(system + other, scope="cold")
         assert (resumed.cached, cold.cached) == (kept, 0)
+        np.testing.assert_array_equal(logits, expected)
+
+
+@pytest.mark.slow
+def test_short_chunks_change_no_bit_of_a_hybrid_model_on_a_gpu(hybrid, gpu_backend):
+    """Equal halves would end inside a run of rows that DeltaNet takes together."""
+    prompt = words(68, 1)
+    with rig(hybrid, backend=gpu_backend) as r:
+        whole, expected = r.first_logits(prompt, scope="whole")
+        r.runner.pacing = replace(r.runner.pacing, largest_chunk=64, disk_factor=1)
+        cut, logits = r.first_logits(prompt, scope="cut")
+        assert len(cut.progress) > len(whole.progress)
         np.testing.assert_array_equal(logits, expected)
 
 
