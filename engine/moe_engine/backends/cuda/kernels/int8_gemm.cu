@@ -15,8 +15,6 @@ using namespace moe;
 constexpr int PARTS = 4;  // of 16 rows, and of 16 lines, that a warp multiplies
 constexpr int BAND = 4;   // tiles of rows that run side by side, to share weights in a small L2
 
-// The warps take turns at 16 rows each, so that they share a tile that is not full.
-MOE_INLINE int row_of_part(int part) { return 32 * part + 16 * (threadIdx.x / 32 % 2); }
 MOE_INLINE int line_of_part(int part) { return 64 * (threadIdx.x / 64) + 16 * part; }
 
 // A lane's sums: by 16 rows, 16 lines, the upper or lower 8 rows, and its four lines.
@@ -61,10 +59,11 @@ struct Part {
     }
 };
 
-// Adds the products of a run, for the warp's first `parts` parts of rows.
-template <class F>
+// Adds the products of a run, for the warp's first `parts` parts of rows. Calls `loaded(part)` once
+// a part's loads have started.
+template <class F, class Loaded>
 MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, int run, int parts,
-                             bool has_upper_lines, uint4 start) {
+                             bool has_upper_lines, uint4 start, Loaded loaded) {
     const int pair = PAIRED<F> ? run : run / 2, g = PAIRED<F> ? 0 : run % 2;
     const u32 place = line_of_part(0) + (lane() % 8 ^ lane() / 16 * 12);
     const uint4* own = ws.codes[lane() / 8 % 2] + place;
@@ -76,8 +75,9 @@ MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, in
     read_own(scales, ws.scales[run]);
 #pragma unroll
     for (int m = 0; m < PARTS; m++) {
-        if (m >= parts) break;
+        if (m && m >= parts) break;
         const Part x(xs, m, pair);
+        loaded(m);
 #pragma unroll
         for (int eighth = 0; eighth < 2 * PARTS; eighth++) {
             // This branch also keeps the compiler from starting more products than fit registers.
@@ -152,7 +152,9 @@ MOE_INLINE void take_split_minimums(Sums& sums, const XTile& xs, const WTile<F>&
     }
 }
 
-// The next step's bytes arrive while this one is multiplied, and hold no registers meanwhile.
+// The next step's bytes arrive while this one is multiplied, and hold no registers meanwhile. Their
+// copies start between the products, since loads from shared memory queue behind them: started at
+// once, they cost up to an eighth of the speed.
 template <class F>
 MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activations& x,
                          const Weights<F>& w, bool has_upper_lines) {
@@ -160,7 +162,7 @@ MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activat
     const int parts = (x.rows + 31 - 16 * int(warp() % 2)) / 32;
     const uint4 start = load_fresh(&START);
     w.start_copies(ws, 0);
-    x.start_copies(xs[0], 0);
+    for (int part = 0; part < PARTS; part++) x.start_copies(xs[0], 0, part);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         finish_copies();
@@ -171,18 +173,20 @@ MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activat
         __syncthreads();
         ws.put(groups);
         __syncthreads();
-        if (step + 1 < steps) {
-            w.start_copies(ws, step + 1);
-            x.start_copies(xs[~step & 1], step + 1);
-        }
+        const int next = min(step + 1, steps - 1);  // a branch would cost more than a vain copy
         if constexpr (SPLIT_MINIMUMS<F>) take_split_minimums(sums, xs[step & 1], ws);
 #pragma unroll
         for (int run = 0; run < RUNS<F>; run++) {
-            add_products(sums, xs[step & 1], ws, run, parts, has_upper_lines, start);
+            add_products(sums, xs[step & 1], ws, run, parts, has_upper_lines, start, [&](int part) {
+                if (run == 0) x.start_copies(xs[~step & 1], next, part);
+                if (run == 1 && part == 0) w.start_copies(ws, next);
+            });
             if constexpr (F::HAS_MINIMUM && !SPLIT_MINIMUMS<F>)
                 take_minimums(sums, xs[step & 1], ws, run, parts, start);
         }
     }
+    finish_copies();
+    __syncthreads();
 }
 
 // A lane's eight rows, in the tile.
@@ -291,7 +295,7 @@ extern "C" __global__ void __launch_bounds__(TILE, 2)
               const float* gate, float* total, const Addend* addends, Rounded* activated, int ups,
               int activation, const __grid_constant__ Products products) {
     __shared__ XTile xs[2];
-    __shared__ uint4 starts[TILE / 4];
+    alignas(8) __shared__ u32 starts[TILE];
     __shared__ uint4 ws[W_TILE_BYTES / 16];
     const Place place(products, activated != nullptr);
     const Product& product = products.at[place.product];
@@ -311,8 +315,7 @@ extern "C" __global__ void __launch_bounds__(TILE, 2)
         return {product.out + i64(row) * outputs, share, accumulate != 0};
     };
 
-    ((u32*)starts)[threadIdx.x % 16 * 8 + threadIdx.x / 16] =
-        (gather ? gather[row] : row) * steps_in(width);
+    starts[threadIdx.x] = (gather ? gather[row] : row) * steps_in(width);
     if (const Destination d = destination(); d.adds)
         for (int quarter = 0; quarter < 4; quarter++)
             prefetch(d.to + min(output_of(quarter), outputs - 1));
@@ -354,7 +357,7 @@ extern "C" __global__ void __launch_bounds__(TILE, 2)
         }
         return;
     }
-    Destination* destinations = (Destination*)&xs[steps_in(width) % 2];  // the last step's other
+    Destination* destinations = (Destination*)xs;
     destinations[threadIdx.x] = destination();
     __syncthreads();
     if (outputs % 4) store<false>(sums, destinations, rows, first + lane() % 4 * 4, outputs);

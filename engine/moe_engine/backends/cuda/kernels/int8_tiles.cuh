@@ -20,23 +20,24 @@ struct XTile {
     uint4 at[3 * PLANE];
 };
 
+// The warps take turns at 16 rows each, so that they share a tile that is not full.
+MOE_INLINE int row_of_part(int part) { return 32 * part + 16 * (threadIdx.x / 32 % 2); }
+
 struct Activations {
     const Rounded* x;
-    const uint4* starts;  // row r's place in x is word r % 16 * 8 + r / 16
+    const u32* starts;  // of each row of the tile, in x
     int rows;
 
-    // Eight threads have a row, of which six copy a piece each.
-    __device__ __forceinline__ void start_copies(XTile& tile, u32 step) const {
-        const u32 row = threadIdx.x / 8, piece = threadIdx.x % 8;
+    // The two warps that multiply a part copy half of it each. Eight threads have two rows, and six
+    // of them copy a piece of each.
+    __device__ __forceinline__ void start_copies(XTile& tile, u32 step, int part) const {
+        const u32 row = row_of_part(0) + threadIdx.x / 64 * 8 + lane() / 8 * 2, piece = lane() % 8;
         const u32 swap = piece < 4 ? row / 4 % 2 : 0;
         uint4* to = tile.at + (piece / 2 * XTile::PLANE + 2 * row + (piece % 2 ^ swap));
         const Rounded* from = (const Rounded*)((const uint4*)(x + step) + piece);
-        const uint4 low = starts[2 * row], high = starts[2 * row + 1];
-        const u32 own[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        const int room = piece < 6 ? rows : 0;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (i / 2 * 32 < room) start_copy(to + 32 * i, from + own[i]);
+        const uint2 own = *(const uint2*)(starts + row + 32 * part);
+        if (piece < 6) start_copy(to + 64 * part, from + own.x);
+        if (piece < 6) start_copy(to + 64 * part + 2, from + own.y);
     }
 };
 
@@ -99,6 +100,21 @@ struct WTile {
 };
 
 constexpr int W_TILE_BYTES = 185 * TILE;  // enough for Q8_0, which takes the most
+
+// Group g of the block at this offset. Both groups then take three loads together, not five.
+MOE_INLINE Group q8_0_group(const uint4* pieces, u32 offset, u32 g) {
+    u32 w[12];
+    for (int i = 0; i < 3; i++) {
+        const uint4 piece = pieces[offset / 16 + i];
+        w[4 * i] = piece.x, w[4 * i + 1] = piece.y, w[4 * i + 2] = piece.z, w[4 * i + 3] = piece.w;
+    }
+    for (int i = 0; i < 10; i++) w[i] = offset & 8 ? w[i + 2] : w[i];
+    for (int i = 0; i < 9; i++) w[i] = offset & 4 ? w[i + 1] : w[i];
+    Group group = {{}, from_half(u16(w[0] >> 8 * (offset & 2))), 0};
+    for (int i = 0; i < 4; i++)
+        group.codes.at[i] = pick_bytes(w[4 * g + i], w[4 * g + i + 1], offset & 2 ? 0x7654 : 0x5432);
+    return group;
+}
 
 // What a step copies of a line: the pieces of 16 bytes from `first` to `end`, counted from `at`.
 struct Pieces {
@@ -172,13 +188,8 @@ struct Weights {
         if constexpr (SMALL_BLOCKS<F>) {
             const u32 at = u32(u64(start_of(lane())) + step * 2 * F::BYTES) % 16 +
                            (g >= 2 && has_second_pair(step) ? F::BYTES : 0);
-            if constexpr (F::ID != Q8_0::ID) return F::group(stored + at, g % 2);
-            // Words need no selects to align them, as loads of 16 bytes do.
-            const u32* words = (const u32*)stored + at / 4 + 4 * (g % 2);
-            Group group = {{}, load_half(stored + at), 0};
-            for (int i = 0; i < 4; i++)
-                group.codes.at[i] = pick_bytes(words[i], words[i + 1], at & 2 ? 0x7654 : 0x5432);
-            return group;
+            if constexpr (F::ID == Q8_0::ID) return q8_0_group((const uint4*)stored, at, g % 2);
+            return F::group(stored + at, g % 2);
         } else if constexpr (PIECES<F> > 0) {
             Words codes = k_nibbles(stored + 16 * (PIECES<F> - 2), g);
             if constexpr (F::ID == Q5_K::ID)
