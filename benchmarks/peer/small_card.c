@@ -44,3 +44,12 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
     properties->multiProcessorCount = multiprocessors();
     return result;
 }
+
+// cuBLAS would size some kernels for the whole card, and those then fail to launch.
+int cublasCreate_v2(void** handle) {
+    void* cublas = dlopen("libcublas.so.13", RTLD_NOW);
+    int (*create)(void**) = dlsym(cublas, "cublasCreate_v2");
+    int (*set_count)(void*, int) = dlsym(cublas, "cublasSetSmCountTarget");
+    int status = create(handle);
+    return status ? status : set_count(*handle, multiprocessors());
+}

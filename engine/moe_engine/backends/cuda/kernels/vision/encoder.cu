@@ -325,8 +325,7 @@ extern "C" __global__ void __launch_bounds__(128, 2)
 #pragma unroll
                 for (int m = 0; m < 2; m++) {
                     multiply_add(sums[m][d], weights[m][n], b[0], b[1]);
-                    if (d + 2 < PIECES || dim == VISION_HEAD)  // else it is padding
-                        multiply_add(sums[m][d + 1], weights[m][n], b[2], b[3]);
+                    multiply_add(sums[m][d + 1], weights[m][n], b[2], b[3]);
                 }
             }
     }
