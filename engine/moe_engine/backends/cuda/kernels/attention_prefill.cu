@@ -8,6 +8,9 @@ static_assert(PARTS <= 2);
 // A score may pass a query's top by this much before that is raised, which then seldom happens.
 constexpr float TOP_SLACK = 8;
 
+// Weighing after the next fetch gives that more time, but these heads lack the registers for it.
+constexpr bool WEIGHS_EARLY = HEAD_DIM == 256;
+
 using Weights = u32[KEYS / 16][4];
 
 // The running softmax of a warp's 16 queries. A lane has a share of two: its `half` 0 and 1.
@@ -168,13 +171,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM < 128 ? 2 : 1)
         if (sees_some) {
             scorer.score(scores, shared_keys, part);
             if constexpr (PARTS > 1) exchange.give(scores);
-            else weigh();
+            if (WEIGHS_EARLY) weigh();
         }
         const Step next = step_at(key + KEYS < length ? key + KEYS : key);
         __syncthreads();
         fetch(next);
         if (!sees_some) continue;
-        if constexpr (PARTS > 1) exchange.add_other(scores), weigh();
+        if constexpr (PARTS > 1) exchange.add_other(scores);
+        if (!WEIGHS_EARLY) weigh();
         softmax.add(weights, shared_values, part);
     }
     finish_copies();

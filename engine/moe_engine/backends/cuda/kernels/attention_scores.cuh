@@ -15,22 +15,11 @@ constexpr int PIECES = KEYS * HEAD_DIM / 8 / THREADS;        // that a thread mo
 // A warp's 16 queries by a step's keys, as `multiply_add` lays them out.
 using Scores = float[KEYS / 8][4];
 
-// A thread's pieces of integers are neighbours, so that they share a scale, and eight neighbouring
-// threads have different tokens, so that they share no bank. Pieces of floats are dealt out in
-// turn.
 constexpr bool IS_FLOAT = Kv::ID == KvF32::ID || Kv::ID == KvF16::ID;
-constexpr int NEXT_TOKEN = IS_FLOAT ? KEYS / PIECES : 0, NEXT_DIM = IS_FLOAT ? 0 : 8;
-constexpr int NEXT_PIECE = NEXT_TOKEN * HEAD_DIM + NEXT_DIM;
 
-MOE_INLINE u32 own_token() {
-    if (IS_FLOAT) return threadIdx.x / (HEAD_DIM / 8);
-    return threadIdx.x / (HEAD_DIM / PIECES) * 8 + threadIdx.x % 8;
-}
-
-MOE_INLINE u32 own_dim() {
-    if (IS_FLOAT) return threadIdx.x % (HEAD_DIM / 8) * 8;
-    return threadIdx.x % (HEAD_DIM / PIECES) / 8 * (8 * PIECES);
-}
+// Pieces are dealt out to the threads in turn.
+MOE_INLINE int piece_token(int i) { return threadIdx.x / (HEAD_DIM / 8) + i * (KEYS / PIECES); }
+MOE_INLINE int piece_dim() { return threadIdx.x % (HEAD_DIM / 8) * 8; }
 
 // Where a step's keys or values lie.
 struct Step {
@@ -40,9 +29,7 @@ struct Step {
     __device__ Place place(u32 at, int more = 0) const {
         return {tile, first * HEAD_DIM + at, more};
     }
-    __device__ Place piece(int i) const {
-        return place(own_token() * HEAD_DIM + own_dim(), i * NEXT_PIECE);
-    }
+    __device__ Place piece(int i) const { return place(8 * threadIdx.x, 8 * THREADS * i); }
 };
 
 // A step's keys or values on their way to shared memory, as halves.
@@ -53,18 +40,18 @@ struct Halves {
     Piece pieces[PIECES];
 
     MOE_INLINE uint4* own_piece(Shared& shared, int i) {
-        return (uint4*)&shared.at[own_token() + i * NEXT_TOKEN][own_dim() + i * NEXT_DIM];
+        return (uint4*)&shared.at[piece_token(i)][piece_dim()];
     }
 
     __device__ void fetch(Step step) {
 #pragma unroll
-        for (int i = 0; i < PIECES; i += 2) fetch_two(pieces + i, step.piece(i), NEXT_PIECE);
+        for (int i = 0; i < PIECES; i++) pieces[i].fetch(step.piece(i));
     }
 
     __device__ void clear_from(int token) {
 #pragma unroll
         for (int i = 0; i < PIECES; i++)
-            if (int(own_token()) + i * NEXT_TOKEN >= token) pieces[i].clear();
+            if (piece_token(i) >= token) pieces[i].clear();
     }
 
     __device__ void store(Shared& shared) const {
@@ -164,8 +151,8 @@ struct ByteScorer {
 #pragma unroll
         for (int i = 0; i < PIECES && !IN_BYTES; i++) {
             const uint2 bytes = Codes<Format>::biased(codes[i]);
-            *(uint2*)&shared.codes[own_token()][own_dim() + 8 * i] = {bytes.x ^ BYTE_SIGNS,
-                                                                      bytes.y ^ BYTE_SIGNS};
+            *(uint2*)&shared.codes[piece_token(i)][piece_dim()] = {bytes.x ^ BYTE_SIGNS,
+                                                                   bytes.y ^ BYTE_SIGNS};
         }
         const u32 key = threadIdx.x / RUNS, run = threadIdx.x % RUNS;
         if (KEYS * RUNS < THREADS && key >= KEYS) return;

@@ -17,6 +17,8 @@ constexpr int OWN_OCTETS = OCTETS / WARPS, OWN_RUNS = RUNS / WARPS;
 constexpr int MOST_QUERIES = HEAD_DIM > 256 ? 32 : 64;  // that shared memory has room for
 constexpr int ROWS = MOST_QUERIES / HEADS_PER_KV < 8 ? MOST_QUERIES / HEADS_PER_KV : 8;
 constexpr int TILES = (ROWS * HEADS_PER_KV + 15) / 16;
+// Whether there are registers for the next page's pieces beside this page's decoded ones.
+constexpr bool FETCHES_EARLY = HEAD_DIM == 128 || HEAD_DIM == 256;
 
 // Queries and weights lie as the lanes want them for `multiply_add`.
 struct alignas(16) Shared {
@@ -199,8 +201,9 @@ MOE_INLINE void attend(float* partials, const float* queries, const Attention& a
 #pragma unroll
         for (int i = 0; i < OWN_OCTETS * RUNS; i++)
             k[i / RUNS][i % RUNS] = s.keys[i / RUNS][i % RUNS].halves();
+        if (FETCHES_EARLY && next < length) s.fetch_keys(page);
         for_tiles([&](int tile) { s.score(k, tile, first); });
-        if (next < length) s.fetch_keys(page);
+        if (!FETCHES_EARLY && next < length) s.fetch_keys(page);
         __syncthreads();
 
         for_tiles([&](int tile) { s.weigh(tile); });
@@ -214,9 +217,10 @@ MOE_INLINE void attend(float* partials, const float* queries, const Attention& a
             four[0] = transposed(piece.x), four[1] = transposed(piece.y);
             four[2] = transposed(piece.z), four[3] = transposed(piece.w);
         }
+        if (FETCHES_EARLY && next < length) s.fetch_values(page + to_values);
         __syncthreads();
         for_tiles([&](int tile) { s.add_values(v, tile); });
-        if (next < length) s.fetch_values(page + to_values);
+        if (!FETCHES_EARLY && next < length) s.fetch_values(page + to_values);
     }
 
     for_tiles([&](int tile) {
