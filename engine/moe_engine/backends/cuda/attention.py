@@ -40,12 +40,13 @@ def attend_in_splits(
 ) -> None:
     """The number of splits decides a row's bits, so it never depends on the step."""
     splits = min(GPU_PACING.attention_splits, ceil_div(layer.window, PAGE_TOKENS) + 1)
+    # Room for the most splits, as the dry run counts it without knowing the card.
+    partials = ops.empty(rows * layer.heads * splits, layer.dim + 8).address
     threads = SPLIT_THREADS
     if ops.kv != KV_FORMATS["f32"]:
         threads = min(layer.dim, SPLIT_THREADS)
         at_once = launch.gpu.multiprocessors * SPLIT_THREADS // threads
         splits = min(splits, max(at_once // layer.kv_heads, 1))
-    partials = ops.empty(rows * layer.heads * splits, layer.dim + 8).address
     shaped = for_layer(launch, layer)
     shaped("attend_split", (splits, layer.kv_heads, rows), threads, partials, queries, fields)
     merge_splits(shaped, partials, splits, fields, layer, rows)
