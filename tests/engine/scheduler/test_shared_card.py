@@ -21,7 +21,7 @@ from tests.support.engine.scheduler_rig import rig, words
 
 pytestmark = pytest.mark.slow
 
-PROMPT = words(131, 1)  # two chunks of 65, where a test shortens them
+PROMPT = words(147, 1)  # chunks of 80 and 66, where a test shortens them
 GIB = 1024 * MIB
 
 
@@ -172,7 +172,7 @@ def test_a_prefill_gives_back_experts_and_then_its_scratch(hybrid, quiet, monkey
     with on_card(hybrid) as (card, engine):
         reply = engine.submit(PROMPT)
         engine.scheduler._admission.admit()
-        engine.scheduler._admission.running[0].active.largest_chunk = 65
+        engine.scheduler._admission.running[0].active.largest_chunk = 80
         engine.scheduler.work()  # the first chunk
         assert slots(engine) > 0
 
@@ -188,7 +188,7 @@ def test_a_prefill_gives_back_experts_and_then_its_scratch(hybrid, quiet, monkey
         reported = len(reply.progress)
         engine.finish()
         assert bits(reply) == quiet["long"]
-        assert min(each.done_tokens for each in reply.progress[reported:]) > 65
+        assert min(each.done_tokens for each in reply.progress[reported:]) > 80
 
 
 def test_a_request_waits_for_a_full_card_and_at_last_fails_with_the_reason(
@@ -221,14 +221,14 @@ def test_ram_that_cannot_be_pinned_still_holds_experts_and_checkpoints(hybrid, q
         assert stats.experts.ram_slots == stats.experts.total
         assert stats.unpinned >= stats.ram_use["experts"]
         assert bits(engine.ask(words(3, 2))) == quiet["short"]
-        assert bits(engine.ask(PROMPT, snapshots=[100])) == quiet["long"]
+        assert bits(engine.ask(PROMPT, snapshots=[96])) == quiet["long"]
         assert engine.stats().experts.uploads == 0  # a kernel would fault on such a slot
-        branch = [*PROMPT[:100], 7, 8]
+        branch = [*PROMPT[:96], 7, 8]
         resumed = engine.ask(branch)
-        assert resumed.cached == 100
+        assert resumed.cached == 96
         engine.audit()
     with emulated(hybrid) as engine:
-        engine.ask(PROMPT, 1, snapshots=[100])
+        engine.ask(PROMPT, 1, snapshots=[96])
         assert bits(engine.ask(branch)) == bits(resumed)
 
 
