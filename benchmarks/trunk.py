@@ -21,6 +21,7 @@ from moe_engine.models import build_model
 from moe_engine.ops.phase import Phase
 from moe_engine.protocol import EngineSettings
 from moe_engine.runner.batch import Feed
+from moe_gateway.config import folders
 
 
 def graph_seconds(ops: Any, work: Callable[[], object]) -> float:
@@ -73,6 +74,7 @@ def main() -> None:
     settings = EngineSettings(
         model_path=str(args.model),
         device="cuda",
+        cache_dir=str(folders.cache_dir()),
         experts_ram=0,
         experts_vram=0,
         multiprocessor_limit=args.multiprocessors,
