@@ -3,6 +3,7 @@ right and by what its steps have cost."""
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ ASSUMED_CHANCES: dict[Source, tuple[float, ...]] = {
     "head": (0.75,) * MAX_DRAFTS,
     "lookup": (0.1, 0.25, 0.5, 0.7, 0.85),
 }
-ASSUMED_COSTS: dict[Source, float] = {"head": 0.4, "lookup": 0.3}
-# In observations. A head is scored only while it drafts, so a few misses must not silence it.
+ASSUMED_COSTS: dict[Source, float] = {"head": 0.3, "lookup": 0.2}
+FIXED_COST = 0.5  # in drafts; a step with any pays it, as measured on a card
+# The weights of those assumptions, in observations
 CHANCE_WEIGHTS: dict[Source, float] = {"head": 5, "lookup": 2}
 COST_WEIGHT = 2
 OBSERVATIONS_KEPT = 48
@@ -68,6 +70,12 @@ class _Estimate:
         kept = self._kept(step)
         total = kept * self.total + self.assumed_weight * self.assumed
         return total / (kept * self.weight + self.assumed_weight)
+
+    def hopeful(self, step: int) -> float:
+        """A chance, and its standard error on top."""
+        chance = self.value(step)
+        weight = self._kept(step) * self.weight + self.assumed_weight
+        return min(chance + math.sqrt(chance * (1 - chance) / weight), 1)
 
     def observe(self, value: float, step: int) -> None:
         kept = self._kept(step) * (1 - 1 / OBSERVATIONS_KEPT)
@@ -117,11 +125,11 @@ class DraftPayoff:
             tokens = 1.0
             gain = 1.0
             for count, kind in enumerate(kinds, 1):
-                all_right *= self._chances[source][kind].value(self._step)
+                all_right *= self._chance(source, kind)
                 tokens += all_right
                 if all_right <= cost * gain:  # this draft lowers the gain, and so would later ones
                     break
-                gain = tokens / (1 + count * cost)
+                gain = tokens / (1 + (FIXED_COST + count) * cost)
                 if gain > best_gain:
                     best = Offer(source, kinds[:count])
                     best_gain = gain
@@ -144,6 +152,17 @@ class DraftPayoff:
         self._drafted_at[:count] = [self._step] * count
         if (chosen.source, count) in self._shapes_run:  # the first captures a graph
             plain = fmean(sorted(self._plain_seconds)[:-1])  # the slowest may have been a stall
-            cost = (seconds / plain - 1) / count
+            cost = (seconds / plain - 1) / (FIXED_COST + count)
             self._costs[chosen.source].observe(min(cost, MOST_COST), self._step)
         self._shapes_run.add((chosen.source, count))
+
+    def _chance(self, source: Source, kind: int) -> float:
+        """A head is scored only while it drafts, so it gets the benefit of the doubt if it has
+        more often been right than wrong. No later guess beats its first."""
+        chance = self._chances[source][kind].value(self._step)
+        if source == "lookup":
+            return chance
+        first = self._chances[source][0]
+        if kind:
+            return min(chance, first.value(self._step))
+        return first.hopeful(self._step) if first.total > first.weight / 2 else chance
