@@ -18,23 +18,23 @@ HIT_CURVES = {
 }
 EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be written back to leave
 
-# The card, fitted to the kernels' times for the Qwen3.6 stand-in on an H200: on 16 multiprocessors
-# for the work that one of them does in a clock, and on all 132 for the times that do not scale.
+# The card, fitted to the kernels' times for 8 blocks of the Qwen3.6 stand-in on Hopper: on 16
+# multiprocessors for the work that one does in a clock, and on all 132 for what does not scale.
 # Decoding. A product is one multiplication and one addition.
-TRUNK_PRODUCTS = 15.0
-EXPERT_PRODUCTS = 9.5
-ATTENTION_PRODUCTS = 55.0
-STATE_BYTES = 5.5  # of recurrent state
-FURTHER_ROW_COST = 0.15  # of the first row's arithmetic in the trunk and in attention
+TRUNK_PRODUCTS = 19.0
+EXPERT_PRODUCTS = 15.0
+ATTENTION_PRODUCTS = 50.0
+STATE_BYTES = 11.0  # of recurrent state
+FURTHER_ROW_COST = 0.12  # of the first row's arithmetic in the trunk and in attention
 VRAM_SHARE = 0.85  # of the memory's rate
 LAYER_SECONDS = 50e-6  # a layer's small kernels, and its round trip to the host
 STEP_SECONDS = 0.3e-3  # the host's work between two steps
 # Prompts
-INT8_PRODUCTS = 270.0  # with weights
-F16_PRODUCTS = 380.0  # in attention
+INT8_PRODUCTS = 335.0  # with weights
+F16_PRODUCTS = 390.0  # in attention
 PROMPT_STATE_BYTES = 250.0  # of recurrent state, for each token
-ROW_VALUES = 0.11  # of the residual in each layer: norms, rounding and sums
-TILE_SECONDS = 2.2e-3  # for each layer and tile
+ROW_VALUES = 0.22  # of the residual in each layer: norms, rounding and sums
+TILE_SECONDS = 1.4e-3  # for each layer and tile
 # Assumed: what the kernels can get of tensor cores that are slower than the H200's.
 TENSOR_SHARE = 0.7
 

@@ -7,6 +7,7 @@ from moe_engine.planning import calibration as fit
 from moe_engine.planning import work
 from moe_engine.planning.hardware import Hardware
 from moe_engine.planning.placement import Placement
+from moe_engine.runner.draft_vocabulary import scored_tokens
 
 
 class DecodeTime:
@@ -53,15 +54,17 @@ class DecodeTime:
         return min(map(token_seconds, range(most + 1)))
 
     def _guess(self) -> float:
-        """One run of the MTP head, which is a layer and the output matrix."""
+        """One run of the MTP head, which is a layer and a part of the output matrix."""
         model = self._model
         nbytes = model.output.nbytes
         if self._placement.vram:
             output = self._on_gpu(nbytes, work.output_products(model) / fit.TRUNK_PRODUCTS)
-            output += fit.STEP_SECONDS
+            host = fit.STEP_SECONDS
         else:
             output = self._on_cpu(nbytes)
-        return output + (sum(self.step().values()) - output) / len(model.layers)
+            host = 0
+        layer = (sum(self.step().values()) - output - host) / len(model.layers)
+        return host + layer + output * scored_tokens([], model.vocab) / model.vocab
 
     def _on_gpu(self, nbytes: float, clocks: float) -> float:
         """A kernel waits for memory or for instructions, whichever is slower."""
@@ -103,21 +106,23 @@ class DecodeTime:
         )
 
     def _experts_of_a_layer(self, rows: int) -> tuple[float, float]:
-        """The GPU's time for the experts in VRAM, and what the others add to it. The CPU computes
-        some of those meanwhile, and the rest are uploaded."""
+        """The GPU's time for the experts in VRAM, and what the others add to it. Meanwhile the CPU
+        computes some of those, and the rest are uploaded."""
         experts = self._model.experts
         hits = self._hits
         choices = rows * experts.used
         on_gpu = self._on_gpu(self._expert_bytes, self._expert_products / fit.EXPERT_PRODUCTS)
         on_cpu = self._on_cpu(self._expert_bytes)
-        upload = max(self._expert_bytes / self._rates["bus"], on_gpu)
+        upload = self._expert_bytes / self._rates["bus"]
         in_vram = max(self._distinct_experts(rows) - choices * (1 - hits["vram"]), 0) * on_gpu
         # A dense model uploads no misses. When RAM is short, promotions take their slots.
         uploads = not experts.dense and not self._placement.disk["experts"]
 
         def with_misses(count: int) -> float:
-            splits = range(count * uploads + 1)
-            return min(max(in_vram + sent * upload, (count - sent) * on_cpu) for sent in splits)
+            return min(
+                max(in_vram + sent * on_gpu, sent * upload, (count - sent) * on_cpu)
+                for sent in range(count * uploads + 1)
+            )
 
         seconds = sum(
             math.comb(choices, count)

@@ -83,6 +83,23 @@ def test_a_graphs_capture_and_a_few_first_misses_do_not_silence_a_head():
         payoff.record_step(chosen, seconds)
 
 
+def test_a_head_is_kept_on_where_only_the_first_draft_is_dear():
+    """The costs are those of a small card."""
+    payoff, chance = DraftPayoff(), random.Random(0)
+    tokens = seconds = 0
+    for _ in range(STEPS):
+        chosen = None if payoff.is_resting else payoff.choose([head_offer(7)])
+        drafts = [int(chance.random() < 0.72) for _ in chosen.kinds] if chosen else []
+        drawn = [1] * (1 + [*drafts, 0].index(0))
+        took = 1.175 + 0.35 * len(drafts) if chosen else 1
+        if chosen:
+            payoff.record_guesses(chosen, drafts, drawn)
+        payoff.record_step(chosen, took)
+        tokens += len(drawn)
+        seconds += took
+    assert tokens / seconds > 1.15  # two drafts in every step would give 1.19
+
+
 def test_each_drafts_memory_goes_back_on_its_own():
     payoff = DraftPayoff()
     plain_steps(payoff, 8)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,15 +29,19 @@ RATES = "--disk-rate", "2GB/s", "--ram-rate", "51GB/s"
 H200 = "--ram", "128G", "--vram", "140G", "--bus-rate", "50GB/s", "--vram-rate", "4200GB/s", *RATES
 
 
-@pytest.fixture(scope="module")
-def full_size(tmp_path_factory):
-    """Qwen3.6's header and size, with a hole for the weights."""
-    path = tmp_path_factory.mktemp("plan") / "q.gguf"
-    blueprint = qwen.blueprint(qwen.SIZES["full"])
+def write_hollow(path, size):
+    """A header and the file's size, with a hole for the weights."""
+    blueprint = qwen.blueprint(size)
     for key in ("tokens", "merges", "token_type"):  # which take seconds to write
         del blueprint.fields[f"tokenizer.ggml.{key}"]
     write_header(path, blueprint)
     os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))
+    return path
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    path = write_hollow(tmp_path_factory.mktemp("plan") / "q.gguf", qwen.SIZES["full"])
     yield path
     path.unlink()
 
@@ -126,11 +131,20 @@ def test_every_byte_has_a_place(plan):
     assert (capped["vram"]["experts"], capped["ram"]["experts"]) == (1024 * MIB, 2048 * MIB)
 
 
-@pytest.mark.parametrize(("ram", "decode", "prompt"), [("10G", 47, 2150), ("26G", 155, 8644)])
-def test_the_speeds_are_near_those_of_the_benchmark(plan, ram, decode, prompt):
-    forecast = plan(*H200, limits__vram="5800M", limits__ram=ram)
-    assert forecast["decode_tok_s"] == pytest.approx(decode, rel=0.15)
-    assert forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
+def test_the_speeds_with_experts_on_disk_are_near_those_of_the_benchmark(plan):
+    forecast = plan(*H200, limits__vram="5800M", limits__ram="10G")
+    assert forecast["decode_tok_s"] == pytest.approx(47, rel=0.15)
+    assert forecast["prompt_tok_s"] == pytest.approx(2150, rel=0.15)
+
+
+def test_the_speeds_are_near_those_that_they_were_fitted_to(plan, tmp_path):
+    model = write_hollow(tmp_path / "q.gguf", replace(qwen.SIZES["full"], layers=8))
+    flags = *H200, "--ram-rate=64GB/s", "--bus-rate=46GB/s", "--set=cache.experts_vram=680M"
+    for count, step, prompt in ((16, 2.70e-3, 0.538), (132, 1.42e-3, 0.180)):
+        forecast = plan(*flags, f"--multiprocessors={count}", model=model)
+        assert 1 / forecast["decode_tok_s"] == pytest.approx(step, rel=0.15)
+        assert 8192 / forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
+    model.unlink()
 
 
 def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):
