@@ -116,6 +116,8 @@ def time_in_vain(r: Any, prompt_tokens: int, reply_tokens: int) -> dict[str, flo
         (first + at) % TRACE_STEPS + (laps * TRACE_STEPS if at % 4 else 0)
         for at in range(reply_tokens)
     ]
+    if max(forced) >= r.runner.model.vocab:
+        raise SystemExit(f"the reply needs {max(forced) + 1:,} token ids; use a full-size stand-in")
     r.ask([1] * WARM_UP_TOKENS, 2)
     start = time.perf_counter()
     greedy = Sampling(temperature=0)
