@@ -12,6 +12,11 @@ class Format:
     block_weights: int
     block_bytes: int
 
+    @property
+    def is_float(self) -> bool:
+        """Whether each weight is stored alone, and not quantised in a block."""
+        return self.block_weights == 1
+
     def row_bytes(self, width: int) -> int:
         return width // self.block_weights * self.block_bytes
 

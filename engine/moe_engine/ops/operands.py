@@ -64,7 +64,7 @@ def can_fuse(experts: LayerExperts) -> bool:
 
 
 def _are_floats(readers: Readers) -> set[bool]:
-    return {reader.format.block_weights == 1 for reader in readers}
+    return {reader.format.is_float for reader in readers}
 
 
 def empty_operand(scratch: Scratch, rows: int, width: int, readers: Readers) -> Operand:

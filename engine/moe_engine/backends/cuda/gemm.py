@@ -15,7 +15,7 @@ from moe_engine.ops.operands import STEP_VALUES, Operand, Prepared, Readers, emp
 from moe_engine.ops.tensors import Matrix, Tensor
 
 WARP_NORM_VALUES = 1024  # that a warp of `norm_to_operand` holds
-FLOAT_FORMATS = frozenset(format.id for format in FORMATS.values() if format.block_weights == 1)
+FLOAT_FORMATS = frozenset(format.id for format in FORMATS.values() if format.is_float)
 
 
 def operand_of(launch: Launcher, scratch: Scratch, x: Tensor, readers: Readers) -> Operand:

@@ -65,7 +65,7 @@ def matvec(
     multiprocessors = launch.gpu.multiprocessors
     is_tall = sum(matrix.rows for matrix in matrices) >= tall_rows(multiprocessors)
     # Slices of quantised rows take longest, so they start first.
-    products = sorted(zip(matrices, outs, strict=True), key=lambda p: not _is_quantised(p[0]))
+    products = sorted(zip(matrices, outs, strict=True), key=lambda p: p[0].format.is_float)
     capacities = [rows for rows in CAPACITIES if rounded_bytes(rows, x.width) <= SHARED_BYTES]
     for first in range(0, x.rows, capacities[-1]):
         count = min(capacities[-1], x.rows - first)
@@ -76,7 +76,7 @@ def matvec(
         targets = b""
         all_slices = 0
         for matrix, out in products:
-            slice_rows = SLICE_ROWS if _is_quantised(matrix) else float_rows
+            slice_rows = float_rows if matrix.format.is_float else SLICE_ROWS
             slices = ceil_div(matrix.rows, slice_rows)
             targets += pack_target(
                 weights=matrix.address,
@@ -102,10 +102,6 @@ def matvec(
             targets.ljust(TARGETS_BYTES, b"\0"),
             shared_bytes=rounded_bytes(capacity, x.width),
         )
-
-
-def _is_quantised(matrix: Matrix) -> bool:
-    return matrix.format.block_weights > 1
 
 
 def activate(

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from moe_engine import _native
-from moe_engine._native import (
-    DELTA_BLOCK_VALUES,
-    DELTA_DIM,
-)
+from moe_engine._native import DELTA_BLOCK_VALUES, DELTA_DIM
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda import (
     attention,
@@ -19,11 +16,7 @@ from moe_engine.backends.cuda import (
 )
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
-from moe_engine.backends.cuda.matmul import (
-    STORE,
-    Epilogue,
-    row_threads,
-)
+from moe_engine.backends.cuda.matmul import STORE, Epilogue, row_threads
 from moe_engine.backends.cuda.prefill_experts import PrefillExperts
 from moe_engine.backends.cuda.streams import CudaStreamOps
 from moe_engine.experts.host import HostExperts

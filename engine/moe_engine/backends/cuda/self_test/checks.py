@@ -143,7 +143,7 @@ def few_rows(bench: Bench, format: Format) -> Results:
 
 def tall_product(bench: Bench, format: Format, rows: int) -> Results:
     """A matrix with so many rows that it gets a kernel of its own, as the output's does."""
-    width = 96 if format.block_weights == 1 else 256
+    width = 96 if format.is_float else 256
     bench.ops.phase = Phase.DECODE
     (out,) = bench.ops.linear(_already_rounded(bench, 1, width), bench.matrix(format, rows, width))
     yield Result(bench.read(out), F32_SUMS)
