@@ -304,7 +304,8 @@ class Stepper:
         """Lets a chunk that is refused memory, or given up, cost no earlier chunk. That takes a
         copy of the recurrent state, which is made if the card keeps `spare` bytes beside it."""
         arena = self._runner.arena
-        state = running.lease.sequence.state
+        lease = running.lease
+        state = lease.sequence.state if lease.has_state else None  # a head's only steers guesses
         copy = None
         worth_it = self._runner.pacing.on_gpu and running.done > running.active.cached_tokens
         if state and worth_it and arena.available_bytes >= state.nbytes + spare:

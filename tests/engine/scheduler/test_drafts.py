@@ -286,6 +286,16 @@ def test_a_rejected_draft_does_not_mislead_the_head(model, tuned_backend):
     assert np.array_equal(guesses([8, 9]), guesses([]))
 
 
+def test_a_head_that_guesses_nothing_counts_as_wrong(model):
+    with rig(model, draft_tokens=2) as r:
+        payoff = r.scheduler._drafter.payoff
+        record = payoff.record_step
+        payoff.record_step = lambda chosen, seconds: record(chosen, 1.3 if chosen else 1)
+        r.runner.draft = mock.Mock(return_value=[])  # as when its logits are not numbers
+        r.ask([*range(8)], 100, forced=[*range(100, 200)])
+        assert 0 < r.runner.draft.call_count < 25
+
+
 def test_a_dry_spell_thins_out_the_lookups_and_a_copy_still_ends_it(tiny_model):
     with rig(tiny_model("granite"), draft_tokens=None) as r:
         drafter = r.scheduler._drafter

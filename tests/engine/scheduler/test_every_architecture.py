@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from moe_engine.memory.arena import OutOfMemory
+from moe_engine.memory.arena import OutOfMemory, Refused
 from standins import deepseek, gemma, glm, qwen4, qwen_next
 from standins.writer import write_standin
 from tests.support.engine.scheduler_rig import MIB, configure, rig, words
@@ -61,8 +61,9 @@ def test_drafts_company_preemption_and_a_restart_change_no_reply(path, tmp_path)
         assert 0 < r.stats().drafts.accepted < r.stats().drafts.drafted
         r.audit(tmp_path)
 
-    with rig(path, tmp_path, draft_tokens=None, **settings) as r:
+    with rig(path, tmp_path, draft_tokens=None, experts_ram=0, **settings) as r:
         resumed = r.ask(follow_up)
+        assert ("prefetch" in r.engine.ram.use) == (r.runner.model.expert_layers > 1)
     assert (resumed.cached, resumed.logprobs) == (len(follow_up) - 2, expected)
 
 
@@ -87,6 +88,19 @@ def test_checkpoints_serve_with_the_head_and_without(path, tmp_path, saving, res
         if not model.headless.state_bytes:  # a head must not cost it the other prefixes
             assert r.ask([*follow_up[:30], 7], 1).cached == 30
         r.audit(tmp_path)
+
+
+def test_a_chunk_that_is_given_up_costs_no_earlier_one_for_a_heads_sake(path):
+    if path.stem not in ("glm4moe", "deepseek2"):
+        pytest.skip("it has a state of its own")
+    with rig(path, draft_tokens=2) as r:
+        r.runner.largest_chunk = lambda: 16
+        r.submit(words(33, 0))
+        r.scheduler.work()
+        r.on_poll = mock.Mock(side_effect=Refused("full"))
+        with mock.patch.object(r.runner.arena, "withhold"):  # so small an arena has nothing to give
+            r.scheduler.work()
+        assert [checkpoint.length for checkpoint in r.cache.tree] == [16]
 
 
 def test_a_scored_prompt_gets_the_probabilities_that_its_tokens_were_drawn_with(path):

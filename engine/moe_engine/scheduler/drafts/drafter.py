@@ -13,7 +13,7 @@ from moe_engine.runner.batch import Feed
 from moe_engine.runner.draft_memory import most_drafts
 from moe_engine.runner.runner import Runner
 from moe_engine.runner.sequences import Sequence
-from moe_engine.sampling.sampler import NO_DRAW, Draw
+from moe_engine.sampling.sampler import NO_DRAW, NO_TOKEN, Draw
 from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.scheduler.drafts.payoff import DraftPayoff, Offer, head_offer, lookup_offer
 from moe_engine.scheduler.request import ActiveRequest
@@ -110,7 +110,8 @@ class Drafter:
         """Tells the payoff how a planned step went."""
         self.payoff.record_guesses(plan.lookup, plan.looked_up, drawn)
         if plan.chosen and plan.chosen.source == "head":
-            self.payoff.record_guesses(plan.chosen, drafts, drawn)
+            guesses = [*drafts, NO_TOKEN]  # one that it failed to make is wrong
+            self.payoff.record_guesses(plan.chosen, guesses, drawn)
         self.payoff.record_step(plan.chosen, seconds)
 
     def reclaim(self, device: Arena, nbytes: int) -> None:
