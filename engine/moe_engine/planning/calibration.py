@@ -18,8 +18,8 @@ HIT_CURVES = {
 }
 EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be written back to leave
 
-# The card, fitted to the kernels' times for 8 blocks of the Qwen3.6 stand-in on Hopper: on 16
-# multiprocessors for the work that one does in a clock, and on all 132 for what does not scale.
+# The card, fitted to the Qwen3.6 stand-in on an H200: on 16 multiprocessors for the work that one
+# does in a clock, and on all 132 for what does not scale.
 # Decoding. A product is one multiplication and one addition.
 TRUNK_PRODUCTS = 19.0
 EXPERT_PRODUCTS = 15.0
@@ -27,10 +27,10 @@ ATTENTION_PRODUCTS = 50.0
 STATE_BYTES = 11.0  # of recurrent state
 FURTHER_ROW_COST = 0.12  # of the first row's arithmetic in the trunk and in attention
 VRAM_SHARE = 0.85  # of the memory's rate
-LAYER_SECONDS = 50e-6  # a layer's small kernels, and its round trip to the host
+LAYER_SECONDS = 68e-6  # a layer's small kernels, and its round trip to the host
 STEP_SECONDS = 0.3e-3  # the host's work between two steps
 # Prompts
-INT8_PRODUCTS = 335.0  # with weights
+INT8_PRODUCTS = 430.0  # with weights
 F16_PRODUCTS = 390.0  # in attention
 PROMPT_STATE_BYTES = 250.0  # of recurrent state, for each token
 ROW_VALUES = 0.22  # of the residual in each layer: norms, rounding and sums
@@ -41,7 +41,7 @@ TENSOR_SHARE = 0.7
 # The host, fitted to six Xeon cores.
 LONE_READ_SHARE = 0.75  # of the disk's rate, when one expert is read at a time
 PREFETCH_GAIN = 0.2  # of decoding's wait for the disk, where 64% of the misses are foreseen
-READ_AHEAD_SHARE = 0.92  # of the disk's rate, while a prompt reads ahead
+READ_AHEAD_SHARE = 0.81  # of the disk's rate, while a prompt reads ahead
 CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
 # Fitted to one EPYC core.
 CPU_PRODUCTS_PER_BYTE = 2.5  # in prompts, for each byte a second of the RAM's rate

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -137,14 +136,17 @@ def test_the_speeds_with_experts_on_disk_are_near_those_of_the_benchmark(plan):
     assert forecast["prompt_tok_s"] == pytest.approx(2150, rel=0.15)
 
 
-def test_the_speeds_are_near_those_that_they_were_fitted_to(plan, tmp_path):
-    model = write_hollow(tmp_path / "q.gguf", replace(qwen.SIZES["full"], layers=8))
-    flags = *H200, "--ram-rate=64GB/s", "--bus-rate=46GB/s", "--set=cache.experts_vram=680M"
-    for count, step, prompt in ((16, 2.70e-3, 0.538), (132, 1.42e-3, 0.180)):
-        forecast = plan(*flags, f"--multiprocessors={count}", model=model)
-        assert 1 / forecast["decode_tok_s"] == pytest.approx(step, rel=0.15)
-        assert 8192 / forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
-    model.unlink()
+@pytest.mark.parametrize(
+    ("multiprocessors", "vram", "decode", "prompt"),
+    [(16, "5800M", 104, 3625), (132, "5800M", 154, 11_579), (132, "15400M", 234, 16_230)],
+)
+def test_the_speeds_are_near_those_that_they_were_fitted_to(
+    plan, multiprocessors, vram, decode, prompt
+):
+    flags = *H200, "--ram-rate=49GB/s", "--bus-rate=55GB/s", "--clock=1980"
+    forecast = plan(*flags, f"--multiprocessors={multiprocessors}", limits__vram=vram)
+    assert forecast["decode_tok_s"] == pytest.approx(decode, rel=0.15)
+    assert forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
 
 
 def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):
