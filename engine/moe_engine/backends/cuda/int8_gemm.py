@@ -16,7 +16,7 @@ TILE = 128  # a block's rows, lines of weights and threads, as in int8_tiles.cuh
 
 
 class Scatter(NamedTuple):
-    """Adds results to rows of a total instead of storing them. See the kernel's struct Addend."""
+    """Adds results to rows of a total instead of storing them. See kernels/addend.cuh."""
 
     total: int = 0
     addends: int = 0

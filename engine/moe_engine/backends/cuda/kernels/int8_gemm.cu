@@ -7,6 +7,7 @@
 // - An integer sum starts from ROUNDER's bits, which makes it the float ROUNDER + sum for free.
 // - Where two groups share the weights' scale, they take three FMAs. The ROUNDERs then cancel to
 //   within half of one code times one code.
+#include "addend.cuh"
 #include "int8_tiles.cuh"
 #include "launches.h"
 
@@ -275,12 +276,6 @@ struct Place {
         first_row = products.at[product].first + (BAND * band + in_band % height) * TILE;
         first_output = in_band / height << output_bits;
     }
-};
-
-// Where a result goes in `total`, unless `row` is negative, and its factor there.
-struct Addend {
-    int row;
-    float share;
 };
 
 // With y = weights x[source(r)] + bias:

@@ -1,13 +1,8 @@
 // A prefill's (row, expert) pairs. A pair's place is its rank when they are sorted by expert.
+#include "addend.cuh"
 #include "reduce.cuh"
 
 using namespace moe;
-
-// As in int8_gemm.cu.
-struct Addend {
-    int row;
-    float share;
-};
 
 // A thread for each place. `order` has the pair of each, and `groups` the group of each expert.
 // With `addends`, a row's first pair in each group is left to its product, and has no place.
