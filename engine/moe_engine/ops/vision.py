@@ -63,7 +63,7 @@ class VisionOps(ABC):
 
     operand_bytes = 4
     tile_patches = 1024
-    reads_ahead = False  # it may still be copying one buffer of weights while the next is read
+    copies_late = False  # it may still be copying a stage's weights when the next stage begins
 
     def __init__(self, memory: Memory, scratch: Scratch) -> None:
         self.memory = memory

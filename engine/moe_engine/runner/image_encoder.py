@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import accumulate, cycle
@@ -52,7 +53,7 @@ class ImageEncoder:
     @property
     def buffer_bytes(self) -> int:
         """The RAM that `encode` borrows for reading, unless it keeps the weights."""
-        return (2 if self.ops.reads_ahead else 1) * self._stage_bytes
+        return (3 if self.ops.copies_late else 2) * self._stage_bytes
 
     def scratch_bytes(self, tokens: int) -> int:
         """About what `encode` borrows on the device."""
@@ -97,7 +98,8 @@ class ImageEncoder:
             else:
                 buffer = self._ram.allocate(PURPOSE, self.buffer_bytes)
                 stack.callback(self._ram.free, buffer)
-                addresses = self._streamed_stages(buffer)
+                thread = stack.enter_context(ThreadPoolExecutor(1))  # joined before the buffer goes
+                addresses = self._streamed_stages(buffer, thread)
             stack.callback(ops.scratch.trim)
             stack.enter_context(ops.scratch)
             stack.enter_context(ops.link(self._stage_bytes))
@@ -108,11 +110,18 @@ class ImageEncoder:
     def _has_unused(self, nbytes: int) -> bool:
         return self._ram.ceiling is None and self._ram.free_bytes >= nbytes + UNUSED_MARGIN
 
-    def _streamed_stages(self, buffer: Block) -> Iterator[int]:
-        """Yields each stage's address in RAM. A GPU still computes with the one before."""
-        starts = range(buffer.address, buffer.address + self.buffer_bytes, self._stage_bytes)
-        for stage, start in zip(self._projector.stages, cycle(starts)):
-            self._read(stage, start)
+    def _streamed_stages(self, buffer: Block, thread: Executor) -> Iterator[int]:
+        """Yields each stage's address in RAM, once the read of the next has begun."""
+        places = range(buffer.address, buffer.address + self.buffer_bytes, self._stage_bytes)
+        reads = (
+            (thread.submit(self._read, stage, start), start)
+            for stage, start in zip(self._projector.stages, cycle(places))
+        )
+        following = next(reads, None)
+        while following:
+            read, start = following
+            read.result()
+            following = next(reads, None)
             yield start
 
     def _kept_stages(self) -> Iterator[int]:

@@ -23,7 +23,7 @@ class CudaVisionOps(VisionOps):
 
     operand_bytes = 2
     tile_patches = 4096
-    reads_ahead = True
+    copies_late = True
 
     def __init__(
         self,
