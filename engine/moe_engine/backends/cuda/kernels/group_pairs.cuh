@@ -5,12 +5,11 @@
 namespace moe {
 
 // A whole block of Q8_0 in three loads, where its groups and its scale alone would take five.
-// Touches no aligned 16 bytes that hold none of the block's.
-MOE_INLINE void q8_0_groups(Group (&groups)[2], const u8* block) {
-    const u32 offset = u32(u64(block)) % 16;
+// It begins `offset` % 16 bytes after `aligned`. Touches no aligned 16 bytes that hold none of it.
+MOE_INLINE void q8_0_groups(Group (&groups)[2], const u8* aligned, u32 offset) {
     u32 w[12];
     for (int piece = 0; piece < 3; piece++) {
-        const Words words = load_aligned(block - offset + 16 * piece);
+        const Words words = load_aligned(aligned + 16 * piece);
         for (int i = 0; i < 4; i++) w[4 * piece + i] = words.at[i];
     }
     for (int i = 0; i < 10; i++) w[i] = offset & 8 ? w[i + 2] : w[i];
@@ -28,7 +27,9 @@ MOE_INLINE void q8_0_groups(Group (&groups)[2], const u8* block) {
 template <class F>
 MOE_INLINE void two_groups(Group (&groups)[2], const u8* row, u32 span, u32 g, u32 apart) {
     if constexpr (F::ID == Q8_0::ID) {
-        q8_0_groups(groups, row + (span * 8 + g / 2) * F::BYTES);
+        const u8* block = row + (span * 8 + g / 2) * F::BYTES;
+        const u32 offset = u32(u64(block)) % 16;
+        q8_0_groups(groups, block - offset, offset);
     } else {
         groups[0] = group_of<F>(row, span, g);
         groups[1] = group_of<F>(row, span, g | apart);

@@ -1,5 +1,6 @@
 // How `int8_gemm` brings a step's activations and weights into shared memory.
 #pragma once
+#include "group_pairs.cuh"
 #include "rounded.cuh"
 
 namespace moe {
@@ -101,21 +102,6 @@ struct WTile {
 
 constexpr int W_TILE_BYTES = 185 * TILE;  // enough for Q8_0, which takes the most
 
-// Group g of the block at this offset. Both groups then take three loads together, not five.
-MOE_INLINE Group q8_0_group(const uint4* pieces, u32 offset, u32 g) {
-    u32 w[12];
-    for (int i = 0; i < 3; i++) {
-        const uint4 piece = pieces[offset / 16 + i];
-        w[4 * i] = piece.x, w[4 * i + 1] = piece.y, w[4 * i + 2] = piece.z, w[4 * i + 3] = piece.w;
-    }
-    for (int i = 0; i < 10; i++) w[i] = offset & 8 ? w[i + 2] : w[i];
-    for (int i = 0; i < 9; i++) w[i] = offset & 4 ? w[i + 1] : w[i];
-    Group group = {{}, from_half(u16(w[0] >> 8 * (offset & 2))), 0};
-    for (int i = 0; i < 4; i++)
-        group.codes.at[i] = pick_bytes(w[4 * g + i], w[4 * g + i + 1], offset & 2 ? 0x7654 : 0x5432);
-    return group;
-}
-
 // What a step copies of a line: the pieces of 16 bytes from `first` to `end`, counted from `at`.
 struct Pieces {
     const u8* at;
@@ -188,7 +174,11 @@ struct Weights {
         if constexpr (SMALL_BLOCKS<F>) {
             const u32 at = u32(u64(start_of(lane())) + step * 2 * F::BYTES) % 16 +
                            (g >= 2 && has_second_pair(step) ? F::BYTES : 0);
-            if constexpr (F::ID == Q8_0::ID) return q8_0_group((const uint4*)stored, at, g % 2);
+            if constexpr (F::ID == Q8_0::ID) {
+                Group both[2];
+                q8_0_groups(both, (const u8*)((const uint4*)stored + at / 16), at);
+                return both[g % 2];
+            }
             return F::group(stored + at, g % 2);
         } else if constexpr (PIECES<F> > 0) {
             Words codes = k_nibbles(stored + 16 * (PIECES<F> - 2), g);
