@@ -55,7 +55,8 @@ def load(
     params.n_gpu_layers = 0 if placement == "cpu" else 999
     params.load_mode, params.use_extra_bufts, params.load_mtp = int(mmap), repack, mtp
     if placement == "host-experts":
-        overrides = (Override * 2)((rb"\.ffn_.*_exps", host_buffer_type(pinned=not mmap)))
+        # Scales and biases stay on the card: on the host, each would split the graph once more.
+        overrides = (Override * 2)((rb"\.ffn_.*_exps\.weight", host_buffer_type(pinned=not mmap)))
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     model = lc.llama_model_load_from_file(bytes(path), params)
     if not model:
@@ -73,6 +74,9 @@ class Context:
         params = lc.llama_context_default_params()
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = kv_type
+        # As llama-server sets them. The library's defaults keep every key of a sliding window,
+        # and reserve logits for a whole ubatch, which takes up to a GiB from the expert cache.
+        params.swa_full, params.n_outputs_max = False, 1
         for name, value in settings.items():
             getattr(params, name)  # ctypes would take a misspelt field in silence
             setattr(params, name, value)
@@ -108,6 +112,7 @@ def logits(path: Path, tokens: Sequence[int], kv_type: str = "f32") -> NDArray[n
             Q[kv_type.upper()],
             n_ctx=len(tokens),
             n_batch=len(tokens),
+            n_outputs_max=len(tokens),
             op_offload=False,
             # Flash attention rounds K and V to f16, but a quantised cache needs it.
             flash_attn_type=int(kv_type != "f32"),
