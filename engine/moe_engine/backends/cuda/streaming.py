@@ -37,7 +37,7 @@ class ExpertStream:
         self._gpu = gpu
         self._host = host
         self._link = link
-        self._copier = gpu.new_stream()
+        self._copier = gpu.new_copy_stream()
         self._copied = gpu.new_event(), gpu.new_event()  # for each staging buffer
         self._computed = gpu.new_event(), gpu.new_event()
 

@@ -36,7 +36,7 @@ class CudaVisionOps(VisionOps):
         self._launch = launch
         self._gpu = launch.gpu
         self._upload = upload
-        self._stream = self._gpu.new_stream()
+        self._stream = self._gpu.new_copy_stream()
         self._landing = 0  # where weights arrive, as the file has them
         self._arrived = self._gpu.new_event()
         self._landing_free = self._gpu.new_event()
