@@ -1,13 +1,17 @@
-"""Memory readings taken from outside the process that is measured."""
+"""Readings of memory and the disk, taken from outside the process that is measured."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import numpy as np
 import pynvml
+
+from moe_engine.host import libc
 
 
 class VramGauge:
@@ -36,8 +40,11 @@ class VramGauge:
 class Peaks:
     """The highest value of each gauge, sampled on a thread until `stop`."""
 
-    def __init__(self, gauges: Mapping[str, Callable[[], int | None]]) -> None:
+    def __init__(
+        self, gauges: Mapping[str, Callable[[], int | None]], seconds: float = 0.05
+    ) -> None:
         self._gauges = gauges
+        self._seconds = seconds  # between samples
         self._stopping = threading.Event()
         self._peaks: dict[str, int] = {}
         self._thread = threading.Thread(target=self._sample, daemon=True)
@@ -49,10 +56,25 @@ class Peaks:
         return self._peaks
 
     def _sample(self) -> None:
-        while not self._stopping.wait(0.05):
+        while not self._stopping.wait(self._seconds):
             for name, gauge in self._gauges.items():
                 if (value := gauge()) is not None:
                     self._peaks[name] = max(value, self._peaks.get(name, 0))
+
+
+def disk_read_bytes() -> int:
+    """What the whole machine has read from its disks, page faults included."""
+    counters = dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))
+    return int(counters["pgpgin"]) << 10
+
+
+def cached_bytes(path: Path) -> int:
+    """How much of a file is in the page cache. Linux tells only those who own or may write it."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        address = np.frombuffer(mapped, np.uint8).ctypes.data
+        pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+        libc.call("mincore", address, len(mapped), pages.ctypes.data)
+    return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 
 
 def drop_from_page_cache(path: Path) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Q
 
-from benchmarks.gauges import VramGauge
+from benchmarks.gauges import VramGauge, disk_read_bytes
 from moe_gateway.ctl.bench.conversation import Lengths, TurnTimes, totals
 from tests.support.references.llama_library import PLACEMENTS, Context, load
 
@@ -33,6 +33,7 @@ def open_case(model: Any, case: str, args: argparse.Namespace) -> Context:
         n_ctx=args.context,
         n_batch=max(args.prompt, args.follow_up, args.conversation),
         n_ubatch=int(ubatch),
+        n_outputs_max=1,  # or it sets VRAM aside for the logits of a whole batch
         op_offload=args.placement != "cpu",
         moe_cache_size=int(cache_mib) << 20,
         moe_cache_cpu_share=float(cpu_share),
@@ -57,21 +58,26 @@ def decode(context: Context, token: int, count: int, most_seconds: float) -> tup
 
 
 def measure(context: Context, first: int, args: argparse.Namespace) -> Iterator[dict[str, float]]:
-    def figures(name: str, tokens: int, seconds: float) -> dict[str, float]:
+    def figures(name: str, tokens: int, seconds: float, read_before: int) -> dict[str, float]:
         return {
             f"{name}_tokens": tokens,
             f"{name}_seconds": seconds,
             f"{name}_tok_s": tokens / seconds,
+            f"{name}_disk_bytes": disk_read_bytes() - read_before,
         }
 
     context.clear()
+    read = disk_read_bytes()
     token, seconds = prefill(context, first, args.prompt)
-    yield figures("prompt", args.prompt, seconds)
+    yield figures("prompt", args.prompt, seconds, read)
     token, _, _ = decode(context, token, args.decode // 3, args.decode_seconds / 3)
+    read = disk_read_bytes()
     token, done, seconds = decode(context, token, args.decode, args.decode_seconds)
-    yield figures("decode", done, seconds)
+    yield figures("decode", done, seconds, read)
     if args.follow_up:
-        yield figures("follow_up", args.follow_up, prefill(context, token, args.follow_up)[1])
+        read = disk_read_bytes()
+        _, seconds = prefill(context, token, args.follow_up)
+        yield figures("follow_up", args.follow_up, seconds, read)
 
 
 def converse(context: Context, lengths: Lengths) -> dict[str, Any]:
@@ -92,6 +98,7 @@ def main() -> None:
     parser.add_argument("--placement", choices=PLACEMENTS, default="host-experts")
     parser.add_argument("--mmap", action="store_true", help="map the file; else pin a copy")
     parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument("--warm-up", type=int, default=512, help="an untimed prompt's tokens")
     parser.add_argument("--prompt", type=int, default=8192)
     parser.add_argument("--decode", type=int, default=384)
     parser.add_argument("--decode-seconds", type=float, default=30, help="stop decoding after this")
@@ -104,7 +111,7 @@ def main() -> None:
         for case in args.case:
             print(json.dumps({"case": case}), flush=True)
             with closing(open_case(model, case, args)) as context:
-                prefill(context, SHIFT // 2, min(args.prompt // 2, 512))
+                prefill(context, SHIFT // 2, args.warm_up)
                 for repeat in range(args.repeats):
                     for figures in measure(context, repeat * SHIFT, args):
                         line = {"case": case, "repeat": repeat, "vram_bytes": vram.read()}

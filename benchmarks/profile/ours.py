@@ -68,7 +68,7 @@ class Measurements:
                 self.session.step(f"{self.name}: launch", record),
                 launch(self.session, self.settings, started) as daemon,
             ):
-                self._warm_up(daemon, self.workload)
+                self._warm_up(daemon)
                 while pending and daemon.program.process.poll() is None:
                     self._measure(pending.pop(0), daemon, record)
             if len(pending) == waiting:
@@ -169,7 +169,9 @@ class Measurements:
     def _lap(self) -> int:
         return next(self._laps) * TRACE_STEPS
 
-    def _warm_up(self, daemon: Daemon, workload: Workload) -> None:
+    def _warm_up(self, daemon: Daemon) -> None:
+        tokens = min(self.workload.prompt, PROFILES[self.name].warm_up)
+        workload = replace(self.workload, prompt=tokens)
         with daemon.program.deadline(self.session.seconds_for_step()):
             warm_up(daemon.client, self._prompts(REPEAT_SHIFT // 2), workload)
 

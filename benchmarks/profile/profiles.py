@@ -7,6 +7,7 @@ from dataclasses import dataclass
 MIB = 1 << 20
 GIB = 1 << 30
 FOUND_SHARE = 0.64  # of a large trained model's misses, by the next layer's router run early
+DEEPSEEK_RAM = 9180 * MIB  # a third of the experts in four blocks of V4.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Profile:
     peer: PeerSetup = PeerSetup()
     threads: int = 6
     prompt: int = 8192
+    warm_up: int = 512  # tokens of an untimed prompt
+    follow_up: int = 256
 
     def settings(self) -> dict[str, object]:
         limits = {"limits.vram": self.vram, "limits.ram": self.ram}
@@ -41,6 +44,15 @@ class Profile:
 PROFILES = {
     "laptop": Profile(
         5800 * MIB, 10 * GIB, ("0:0:6:2048",), PeerSetup(mmap=True, ram=10 * GIB, prompt=1024)
+    ),
+    "deepseek": Profile(
+        5800 * MIB,
+        DEEPSEEK_RAM,
+        ("0:0:6:2048",),  # its copy of a layer's matrices leaves no VRAM for a cache
+        PeerSetup(mmap=True, ram=DEEPSEEK_RAM),
+        prompt=4096,
+        warm_up=64,
+        follow_up=0,
     ),
     "4gb": Profile(3700 * MIB, 26 * GIB, ("0:0:6:512",)),
     "6gb": Profile(5800 * MIB, 26 * GIB, ("2048:0:6:512", "1536:0:6:1024")),

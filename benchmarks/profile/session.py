@@ -36,7 +36,7 @@ class Session:
     def workload(self, profile: Profile) -> Workload:
         prompt = self.options.prompt or profile.prompt
         decode = self.options.decode
-        return Workload(prompt, decode // 3, decode, follow_up=min(256, prompt))
+        return Workload(prompt, decode // 3, decode, follow_up=min(profile.follow_up, prompt))
 
     def conversation(self) -> Lengths:
         return Lengths(self.options.prompt or FIRST_PROMPT)

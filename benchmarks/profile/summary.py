@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from benchmarks.profile.session import Record
 from benchmarks.profile.theirs import SPEEDS
 from moe_gateway.ctl.bench.report import conversation_report, report
+from moe_gateway.ctl.bench.workload import medians
 
 ALL_IN_RAM = "6gb"  # which has the VRAM of `laptop`
 
@@ -20,9 +21,13 @@ def summary(results: Record) -> Iterator[str]:
         median = ours.get("speed", {}).get("median", {})
         if median:
             yield report(median, results.get("ceilings", {}))
+        if median.get("disk_hit_share"):
+            yield _disk_use(median)
         for speed in (speed for speed in SPEEDS if speed in peer):
             ratio = f"; ours is {median[speed] / peer[speed]:.2f}x" if speed in median else ""
             yield f"peer {speed}: {peer[speed]:,.1f}{ratio}"
+        if "cap" in profile.get("peer", {}):
+            yield from _peer_cap(profile["peer"])
         if talk := ours.get("conversation"):
             yield conversation_report(talk)
         if seconds := peer.get("conversation_seconds"):
@@ -42,6 +47,25 @@ def summary(results: Record) -> Iterator[str]:
                 yield f"throttle {throttle}, share {share}: {figures}"
         for side in ("ours", "peer"):
             yield from profile.get(side, {}).get("errors", ())
+
+
+def _disk_use(median: Record) -> str:
+    return (
+        f"disk busy: {median['prompt_disk_busy_share']:.0%} of the prompt, "
+        f"{median['decode_disk_busy_share']:.0%} of decoding, "
+        f"which read {median['disk_bytes_per_token'] / 1e6:,.0f} MB a token"
+    )
+
+
+def _peer_cap(peer: Record) -> Iterator[str]:
+    """How llama.cpp was capped, and the evidence that the cap held."""
+    process = peer.get("process", {})
+    uncapped = peer["cap"]["method"] == "cgroup" and "no_cgroup" in process
+    figures = peer["cap"] | ({"method": "none; see --ballast"} if uncapped else {})
+    yield f"peer cap: {_brief(figures, '')} {_brief(process, 'vram_bytes')}"
+    for name, case in peer["cases"].items():
+        median = medians(case.get("runs", ()))
+        yield f"peer {name}: {_brief(median, '_tokens', '_seconds', 'disk_bytes')}"
 
 
 def _long_prompt(company: Record, results: Record) -> Iterator[str]:

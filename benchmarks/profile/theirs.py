@@ -6,16 +6,21 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
-from benchmarks.gauges import drop_from_page_cache
+from benchmarks.gauges import Peaks, cached_bytes, drop_from_page_cache
 from benchmarks.peer.small_card import small_card_environment
+from benchmarks.profile.ballast import ballast
 from benchmarks.profile.confined import Confined
 from benchmarks.profile.profiles import PROFILES, PeerSetup
 from benchmarks.profile.session import Record, Session
+from moe_gateway.config.sizes import parse_size
 from moe_gateway.ctl.bench.workload import medians
 
 SPEEDS = ("prompt_tok_s", "decode_tok_s", "follow_up_tok_s")
+CACHE_SAMPLE_SECONDS = 3  # a look at every page of a large file is slow
 
 
 def measure_peer(session: Session, names: Sequence[str]) -> None:
@@ -50,9 +55,11 @@ def _best(cases: Sequence[Record]) -> Record:
 def _run(session: Session, setup: PeerSetup, name: str, cases: dict[str, Record]) -> None:
     options = session.options
     workload = session.workload(PROFILES[name])
+    prompt = min(workload.prompt, setup.prompt or workload.prompt)
     flags = {
         "placement": setup.placement,
-        "prompt": min(workload.prompt, setup.prompt or workload.prompt),
+        "warm-up": min(prompt // 2, PROFILES[name].warm_up),
+        "prompt": prompt,
         "decode": workload.decode,
         "follow-up": workload.follow_up,
         "repeats": options.peer_repeats or options.repeats,
@@ -69,23 +76,46 @@ def _run(session: Session, setup: PeerSetup, name: str, cases: dict[str, Record]
     if setup.mmap:
         command.append("--mmap")
     session.seconds_for_step()
-    if setup.ram:  # pages that are cached already would not count against the limit
-        drop_from_page_cache(options.model)
-    with session.log.open("ab") as log:
-        program = Confined(command, setup.ram, env=env, stdout=subprocess.PIPE, stderr=log)
-    try:
-        while line := _next_line(session, program):
-            case = cases[line.pop("case")]
-            runs = case.setdefault("runs", [])
-            if "conversation" in line:
-                case |= line
-            if "repeat" in line:
-                if line["repeat"] == len(runs):
-                    runs.append({})
-                runs[line.pop("repeat")] |= line
-            session.save()
-    finally:
-        session.record(name, "peer")["process"] = program.close()
+    record = session.record(name, "peer")
+    with _capped(session, setup, record) as cgroup_limit, session.log.open("ab") as log:
+        program = Confined(command, cgroup_limit, env=env, stdout=subprocess.PIPE, stderr=log)
+        try:
+            while line := _next_line(session, program):
+                _add_figures(cases[line.pop("case")], line)
+                session.save()
+        finally:
+            record["process"] = program.close()
+
+
+@contextmanager
+def _capped(session: Session, setup: PeerSetup, record: Record) -> Iterator[int | None]:
+    """Yields the limit for llama.cpp's cgroup, if that is to cap it. Records the cap, its method,
+    and the most of the model that the page cache held."""
+    if not setup.ram:
+        yield None
+        return
+    options = session.options
+    ours = dict(options.set).get("limits.ram", "auto")
+    limit = setup.ram if ours == "auto" else parse_size(ours)
+    cap = record["cap"] = {"method": "ballast" if options.ballast else "cgroup", "ram_bytes": limit}
+    drop_from_page_cache(options.model)  # pages that are cached already would not count
+    with ExitStack() as stack:
+        if options.ballast:
+            stack.enter_context(ballast(limit, cap))
+        gauges = {"peak_cached_bytes": partial(cached_bytes, options.model)}
+        peaks = Peaks(gauges, CACHE_SAMPLE_SECONDS)
+        stack.callback(lambda: cap.update(peaks.stop()))
+        yield None if options.ballast else limit
+
+
+def _add_figures(case: Record, line: Record) -> None:
+    runs = case.setdefault("runs", [])
+    if "conversation" in line:
+        case |= line
+    if "repeat" in line:
+        if line["repeat"] == len(runs):
+            runs.append({})
+        runs[line.pop("repeat")] |= line
 
 
 def _next_line(session: Session, program: Confined) -> Record:

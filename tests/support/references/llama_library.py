@@ -54,6 +54,8 @@ def load(
     params = lc.llama_model_default_params()
     params.n_gpu_layers = 0 if placement == "cpu" else 999
     params.load_mode, params.use_extra_bufts, params.load_mtp = int(mmap), repack, mtp
+    if mmap:  # an n-gram table stays on disk, as it would at its full size
+        params.lazy_mode = lc.LLAMA_LAZY_MODE_ON
     if placement == "host-experts":
         # Scales and biases stay on the card: on the host, each would split the graph once more.
         overrides = (Override * 2)((rb"\.ffn_.*_exps\.weight", host_buffer_type(pinned=not mmap)))

@@ -31,6 +31,7 @@ def traffic(
     figures["upload_share"] = ratio("uploads", hits - (new["vram_hits"] - old["vram_hits"]))
     for moves in ("uploads", "promotions"):
         figures[f"{moves}_per_token"] = ratio(moves, tokens) if moves in new else None
+    figures["disk_bytes_per_token"] = ratio("disk_bytes", tokens)
     for path in PATHS:
         seconds = new[f"{path}_seconds"] - old[f"{path}_seconds"]
         figures[f"{path}_bytes_s"] = ratio(f"{path}_bytes", seconds)
@@ -44,6 +45,12 @@ def disk_use(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, f
     old = before["engine"]["experts"]
     new = after["engine"]["experts"]
     return {name: new[name] - old[name] for name in ("disk_bytes", "disk_seconds")}
+
+
+def disk_busy_seconds(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[float, float]:
+    """How long the disk was busy between two /status replies: outside decode steps, and in them."""
+    decoding = after["engine"]["decode_disk_seconds"] - before["engine"]["decode_disk_seconds"]
+    return disk_use(before, after)["disk_seconds"] - decoding, decoding
 
 
 def draft_use(before: Mapping[str, Any], after: Mapping[str, Any], tokens: int) -> dict[str, float]:

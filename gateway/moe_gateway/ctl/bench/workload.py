@@ -12,7 +12,7 @@ from typing import Any
 from moe_engine.errors import UserError
 from moe_gateway.ctl.bench.client import Client, Completion
 from moe_gateway.ctl.bench.prompts import Prompts
-from moe_gateway.ctl.bench.traffic import draft_use, traffic
+from moe_gateway.ctl.bench.traffic import disk_busy_seconds, draft_use, traffic
 
 Run = dict[str, Any]
 GREEDY = {"temperature": 0}
@@ -44,6 +44,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     """Times one prefill and one stretch of decoding. The reply takes two requests, so that /status
     can be read around the timed part alone."""
     prompt = prompts.fresh(workload.prompt)
+    start = client.status()
     first = client.complete(prompt, workload.settle, workload.sampling)
     refuse_cached(first.cached_tokens, prompts)
     prompt = prompts.continued(prompt, first)
@@ -60,6 +61,13 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
         **draft_use(before, after, timed.completion_tokens),
         "output_sha256": digest(first, timed),
     }
+    if start and before and after:
+        prefilling, _ = disk_busy_seconds(start, before)
+        _, decoding = disk_busy_seconds(before, after)
+        figures["prompt_disk_busy_share"] = prefilling / first.first_token_seconds
+        figures["decode_disk_busy_share"] = decoding / (
+            timed.first_token_seconds + timed.decode_seconds
+        )
     if workload.follow_up:
         prompt = prompts.continued(prompt, timed, workload.follow_up)
         last = client.complete(prompt, 1, workload.sampling)
