@@ -78,6 +78,24 @@ class Unit(NamedTuple):
             return {}
         return {"HEAD_DIM": self.shape.dim, "HEADS_PER_KV": self.shape.heads_per_kv}
 
+    def sources(self, defines: Mapping[str, object]) -> tuple[bytes, dict[str, bytes]]:
+        """Gives its text behind the defines that it uses, and the headers that it includes.
+
+        These are the cache's key, so another KV type or model compiles only what differs.
+        """
+        text = self.path.read_bytes()
+        headers = _included_by(text)
+        offered = {**defines, **self.defines}
+        if (narrower := FORMATS_OF_FILE.get(self.path.stem)) in offered:
+            offered["MOE_FORMATS(X)"] = offered[narrower]
+        whole = b"".join([text, *headers.values()]).decode()
+        lines = [
+            f"#define {name} {value}\n"
+            for name, value in offered.items()
+            if name.removesuffix("(X)") in whole
+        ]
+        return "".join([*lines, "#line 1\n"]).encode() + text, headers
+
 
 class Image(NamedTuple):
     code: bytes
@@ -119,6 +137,19 @@ def format_defines(trunk: Iterable[str], experts: Iterable[str] | None = None) -
 
 def header_files() -> list[Path]:
     return [*sorted([*INCLUDE.glob("*.h"), *KERNELS.glob("*.cuh")]), CODEBOOKS]
+
+
+def _included_by(text: bytes) -> dict[str, bytes]:
+    """The project's headers that a text includes, directly or through others, by name."""
+    paths = {path.name: path for path in header_files()}
+    found: dict[str, bytes] = {}
+    unread = [text]
+    while unread:
+        for name in re.findall(r'#include ["<](.+?)[">]', unread.pop().decode()):
+            if name in paths and name not in found:
+                found[name] = paths[name].read_bytes()
+                unread.append(found[name])
+    return found
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -168,15 +199,10 @@ def compile_kernels(
     known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= capability)
     target = f"sm_{known}" if known == capability else f"compute_{known}"
     options = [f"-arch={target}", "-std=c++17", "--fmad=false", "-default-device"]
-    headers = {path.name: path.read_bytes() for path in header_files()}
 
     def code_of(unit: Unit) -> bytes:
         path = unit.path
-        own = {**defines, **unit.defines}
-        if (narrower := FORMATS_OF_FILE.get(path.stem)) in own:
-            own["MOE_FORMATS(X)"] = narrower
-        lines = [f"#define {name} {value}\n" for name, value in own.items()]
-        source = "".join([*lines, "#line 1\n"]).encode() + path.read_bytes()
+        source, headers = unit.sources(defines)
         if cache_dir is None:
             return _compile(path.name, source, headers, options)
         key = hashlib.sha256(repr((release(), source, headers, options)).encode()).hexdigest()
