@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections import Counter
+from statistics import fmean
 
 import pytest
 
@@ -83,21 +84,43 @@ def test_a_graphs_capture_and_a_few_first_misses_do_not_silence_a_head():
         payoff.record_step(chosen, seconds)
 
 
-def test_a_head_is_kept_on_where_only_the_first_draft_is_dear():
-    """The costs are those of a small card."""
-    payoff, chance = DraftPayoff(), random.Random(0)
-    tokens = seconds = 0
-    for _ in range(STEPS):
+def first_reply(seed, right, noise=0.05, cold=0, stalls=0, slower=1):
+    """The expected speed of an engine's first 300 tokens, over that of plain steps, at a small
+    card's costs. The arguments only spoil the timings that the payoff sees: `cold` is added to the
+    first steps with drafts, and after 60 tokens all steps are `slower`."""
+    payoff, chance = DraftPayoff(), random.Random(seed)
+    tokens = expected_tokens = seconds = 0
+    while tokens < 300:
         chosen = None if payoff.is_resting else payoff.choose([head_offer(7)])
-        drafts = [int(chance.random() < 0.72) for _ in chosen.kinds] if chosen else []
+        drafts = [int(chance.random() < right) for _ in chosen.kinds] if chosen else []
         drawn = [1] * (1 + [*drafts, 0].index(0))
-        took = 1.175 + 0.35 * len(drafts) if chosen else 1
+        cost = 1.1 + 0.36 * len(drafts) if chosen else 1
+        took = cost * chance.lognormvariate(0, noise) * (slower if tokens > 60 else 1)
+        took += 10 * (chance.random() < stalls)
         if chosen:
             payoff.record_guesses(chosen, drafts, drawn)
+            took += cold
+            cold *= 0.6
         payoff.record_step(chosen, took)
         tokens += len(drawn)
-        seconds += took
-    assert tokens / seconds > 1.15  # two drafts in every step would give 1.19
+        expected_tokens += sum(right**count for count in range(1 + len(drafts)))
+        seconds += cost
+    return expected_tokens / seconds
+
+
+TIMINGS = [{}, {"noise": 0.3}, {"cold": 2}, {"stalls": 0.02}, {"slower": 1.4}]
+
+
+@pytest.mark.parametrize("timings", TIMINGS, ids=str)
+def test_bad_luck_and_bad_timings_do_not_silence_a_good_head(timings):
+    speeds = [first_reply(seed, 0.72, **timings) for seed in range(20)]
+    assert fmean(speeds) > 1.18  # two drafts in every step would give 1.23
+    assert min(speeds) > 1.05
+
+
+@pytest.mark.parametrize("timings", TIMINGS, ids=str)
+def test_a_head_that_is_never_right_costs_even_the_first_reply_little(timings):
+    assert fmean(first_reply(seed, 0, **timings) for seed in range(10)) > 0.98
 
 
 def test_each_drafts_memory_goes_back_on_its_own():

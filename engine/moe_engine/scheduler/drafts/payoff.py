@@ -5,12 +5,12 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from moe_engine.protocol import MAX_DRAFTS
+from moe_engine.scheduler.drafts.estimate import Estimate
 from moe_engine.scheduler.drafts.lookup import LONGEST_MATCH
 
 Source = Literal["head", "lookup"]
@@ -25,12 +25,17 @@ ASSUMED_COSTS: dict[Source, float] = {"head": 0.3, "lookup": 0.2}
 FIXED_COST = 0.5  # in drafts; a step with any pays it, as measured on a card
 # The weights of those assumptions, in observations
 CHANCE_WEIGHTS: dict[Source, float] = {"head": 5, "lookup": 2}
+LATER_GUESS_WEIGHT = 16  # of assuming that a head's guess is as good as the one before it
 COST_WEIGHT = 2
-OBSERVATIONS_KEPT = 48
-# Evidence halves in this many steps, so a source that lost is tried again now and then.
-HALF_LIFE_STEPS = 512
+# A source that seems not to pay is still tried while it would, were its estimates wrong by this
+# many standard errors. Otherwise a few unlucky or slow first steps would silence it.
+DOUBT = 2.0
+CHANCE_VARIANCE = 0.2  # of one observation, as assumed at first
+COST_VARIANCE = 0.01
+LEAST_TRIES = 4  # of a head that is never right
 LEAST_GAIN = 1.05
 MOST_COST = 2.0  # for a draft; more is a stall
+STALL = 3.0  # times the median of the plain steps
 PLAIN_STEP_EVERY = 32  # steps, since drafts are costed against those
 PLAIN_STEPS_KEPT = 8
 PAUSE_STEPS = 64  # without use, after which a draft's memory goes back to the experts
@@ -56,45 +61,14 @@ def lookup_offer(match_length: int, count: int) -> Offer:
     return Offer("lookup", tuple(length.bit_length() - 1 for length in lengths))
 
 
-@dataclass
-class _Estimate:
-    """A mean of recent observations, which returns to `assumed` while there are none."""
-
-    assumed: float
-    assumed_weight: float
-    total: float = 0.0
-    weight: float = 0.0
-    observed_at: int = 0
-
-    def value(self, step: int) -> float:
-        kept = self._kept(step)
-        total = kept * self.total + self.assumed_weight * self.assumed
-        return total / (kept * self.weight + self.assumed_weight)
-
-    def hopeful(self, step: int) -> float:
-        """A chance, and its standard error on top."""
-        chance = self.value(step)
-        weight = self._kept(step) * self.weight + self.assumed_weight
-        return min(chance + math.sqrt(chance * (1 - chance) / weight), 1)
-
-    def observe(self, value: float, step: int) -> None:
-        kept = self._kept(step) * (1 - 1 / OBSERVATIONS_KEPT)
-        self.total = kept * self.total + value
-        self.weight = kept * self.weight + 1
-        self.observed_at = step
-
-    def _kept(self, step: int) -> float:
-        return float(0.5 ** ((step - self.observed_at) / HALF_LIFE_STEPS))
-
-
 class DraftPayoff:
     def __init__(self) -> None:
         self._chances = {
-            source: [_Estimate(chance, CHANCE_WEIGHTS[source]) for chance in chances]
+            source: [Estimate(chance, CHANCE_WEIGHTS[source]) for chance in chances]
             for source, chances in ASSUMED_CHANCES.items()
         }
         self._costs = {
-            source: _Estimate(cost, COST_WEIGHT) for source, cost in ASSUMED_COSTS.items()
+            source: Estimate(cost, COST_WEIGHT) for source, cost in ASSUMED_COSTS.items()
         }
         self._plain_seconds: deque[float] = deque(maxlen=PLAIN_STEPS_KEPT)
         self._step = 0
@@ -124,8 +98,8 @@ class DraftPayoff:
             all_right = 1.0
             tokens = 1.0
             gain = 1.0
-            for count, kind in enumerate(kinds, 1):
-                all_right *= self._chance(source, kind)
+            for count, chance in enumerate(self._chances_of(source, kinds), 1):
+                all_right *= chance
                 tokens += all_right
                 if all_right <= cost * gain:  # this draft lowers the gain, and so would later ones
                     break
@@ -133,7 +107,7 @@ class DraftPayoff:
                 if gain > best_gain:
                     best = Offer(source, kinds[:count])
                     best_gain = gain
-        return best
+        return best or self._trial(offers)
 
     def record_guesses(self, offer: Offer, guesses: Sequence[int], drawn: Sequence[int]) -> None:
         """Compares an offer's guesses with the step's tokens, whether it was chosen or not."""
@@ -151,18 +125,43 @@ class DraftPayoff:
         count = len(chosen.kinds)
         self._drafted_at[:count] = [self._step] * count
         if (chosen.source, count) in self._shapes_run:  # the first captures a graph
-            plain = fmean(sorted(self._plain_seconds)[:-1])  # the slowest may have been a stall
+            longest = STALL * median(self._plain_seconds)
+            plain = fmean([each for each in self._plain_seconds if each <= longest])
             cost = (seconds / plain - 1) / (FIXED_COST + count)
             self._costs[chosen.source].observe(min(cost, MOST_COST), self._step)
         self._shapes_run.add((chosen.source, count))
 
-    def _chance(self, source: Source, kind: int) -> float:
-        """A head is scored only while it drafts, so it gets the benefit of the doubt if it has
-        more often been right than wrong. No later guess beats its first."""
-        chance = self._chances[source][kind].value(self._step)
-        if source == "lookup":
-            return chance
-        first = self._chances[source][0]
-        if kind:
-            return min(chance, first.value(self._step))
-        return first.hopeful(self._step) if first.total > first.weight / 2 else chance
+    def _trial(self, offers: Sequence[Offer]) -> Offer | None:
+        """One draft from a source that has yet to show that it does not pay. Trials take turns with
+        plain steps, since it may be their time that is out of date."""
+        if self._plain_at < self._step:
+            return None
+        for source, kinds in offers:
+            if kinds and self._may_pay(source, kinds[0]):
+                return Offer(source, kinds[:1])
+        return None
+
+    def _may_pay(self, source: Source, kind: int) -> bool:
+        step = self._step
+        chance = self._chances[source][kind]
+        if chance.total < 0.5:  # it has not been right of late
+            return source == "head" and chance.observations(step) < LEAST_TRIES
+        cost = self._costs[source]
+        per_cost = LEAST_GAIN * (FIXED_COST + 1)
+        lacking_tokens = LEAST_GAIN + per_cost * cost.value(step) - (1 + chance.value(step))
+        cost_error = per_cost * cost.error(step, COST_VARIANCE)
+        # A lookup is scored in plain steps too, so a trial would tell no more about its chance.
+        chance_error = chance.error(step, CHANCE_VARIANCE) if source == "head" else 0
+        return lacking_tokens < DOUBT * math.hypot(chance_error, cost_error)
+
+    def _chances_of(self, source: Source, kinds: tuple[int, ...]) -> Iterator[float]:
+        """Of each guess, if those before it are right. A head's never get better."""
+        chance = 1.0
+        for kind in kinds:
+            estimate = self._chances[source][kind]
+            if source == "head" and kind:
+                later = estimate.value_assuming(chance, LATER_GUESS_WEIGHT, self._step)
+                chance = min(chance, later)
+            else:
+                chance = estimate.value(self._step)
+            yield chance
