@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 from standins.blueprint import Blueprint, Tensor
-from standins.qwen4 import MULTIPLIERS, TABLE, primes_from
+from standins.ngrams import MULTIPLIERS, hash_keys, primes_from, table_tensor
 from standins.vocab import DEEPSEEK_SPECIALS, Vocab, made_up_vocab
 
 HEAD_DIM = 512
@@ -115,8 +115,7 @@ def blueprint(s: Size, vocab: Vocab | None = None, template: str | None = None) 
         tensors += _attention_tensors(s, layout, layer)
         tensors += _expert_tensors(s, layer, len(vocab.tokens))
     if s.kept_runs:
-        shape = sum(_head_sizes(s, layout)), s.row_width
-        tensors.append(Tensor(TABLE, shape, Q.IQ4_NL, gain=s.row_width**0.5))
+        tensors.append(table_tensor(sum(_head_sizes(s, layout)), s.row_width))
     else:
         tensors += _stream_tensors(s, "output_hc", STREAMS, parts=1)
     return Blueprint(architecture, fields, tensors)
@@ -165,7 +164,6 @@ def _keys(s: Size, layout: Layout) -> dict[str, Any]:
 
 
 def _v41_keys(s: Size, layout: Layout, vocab: int) -> dict[str, Any]:
-    sizes = _head_sizes(s, layout)
     multipliers = [MULTIPLIERS[n % 3] + 1_000_000_006 * n for n in range(2 * NGRAM)]
     return {
         "attention.kv_source_layers": layout.makers,
@@ -177,9 +175,7 @@ def _v41_keys(s: Size, layout: Layout, vocab: int) -> dict[str, Any]:
         "ple.layers": layout.ngram_layers,
         "ple.ngram_size": NGRAM,
         "ple.heads_per_ngram": s.heads_per_ngram,
-        "ple.layer_multipliers": np.array(multipliers, np.uint64),
-        "ple.head_vocab_sizes": np.array(sizes, np.uint64),
-        "ple.head_offsets": np.cumsum([0, *sizes[:-1]]).astype(np.uint64),
+        **hash_keys(multipliers, _head_sizes(s, layout)),
         "engram.pad_token_id": 2,
         "engram.token_map": (np.arange(vocab, dtype=np.int32) * 7 + 3) % (vocab * 3 // 4),
     }

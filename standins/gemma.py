@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 from standins.blueprint import Blueprint, Tensor
+from standins.type_mix import has_more_bits
 from standins.vocab import Vocab, made_up_gemma_vocab
 
 ARCH = "gemma4"
@@ -101,11 +102,11 @@ def _block_tensors(s: Size, layer: int) -> Iterator[Tensor]:
     windows = [other for other in range(s.layers) if s.has_window(other)]
     dim = WINDOW_DIM if layer in windows else GLOBAL_DIM
     keys = s.kv_heads(layer) * dim
-    down = Q.Q8_0 if _has_more_bits(layer, s.layers) else Q.Q5_0
+    down = Q.Q8_0 if has_more_bits(layer, s.layers) else Q.Q5_0
     yield matrix("attn_q", Q.Q4_K, s.heads * dim, s.hidden)
     yield matrix("attn_k", Q.Q4_K, keys, s.hidden)
     if layer in windows:
-        finer = _has_more_bits(windows.index(layer), len(windows))
+        finer = has_more_bits(windows.index(layer), len(windows))
         yield matrix("attn_v", Q.Q6_K if finer else Q.Q4_K, keys, s.hidden)
     yield matrix("attn_output", Q.Q4_K, s.hidden, s.heads * dim)
     yield vector("attn_q_norm.weight", dim)
@@ -123,9 +124,3 @@ def _block_tensors(s: Size, layer: int) -> Iterator[Tensor]:
     for name in ("post_attention_norm", "post_ffw_norm"):
         yield vector(f"{name}.weight", s.hidden, 0.7)
     yield vector("layer_output_scale.weight", 1)
-
-
-def _has_more_bits(index: int, count: int) -> bool:
-    """Q4_K_M favours the first and last eighth of a kind of tensor, and every third between."""
-    eighth = count // 8
-    return index < eighth or index >= 7 * count // 8 or (index - eighth) % 3 == 2

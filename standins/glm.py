@@ -11,6 +11,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Q
 
 from standins.blueprint import Blueprint, Tensor
+from standins.type_mix import has_more_bits
 from standins.vocab import GLM_SPECIALS, Vocab, made_up_vocab
 
 ROPE_DIM = 64
@@ -88,7 +89,7 @@ def blueprint(
     ]
     for layer in range(s.layers + mtp):
         block = f"blk.{layer}"
-        wide = is_wide(layer, s.layers + mtp)
+        wide = has_more_bits(layer, s.layers + mtp)
         tensors += latent_tensors(s, block) if s.query_rank else attention_tensors(s, block, wide)
         tensors += expert_tensors(s, block, wide) if layer else dense_tensors(s, block)
     if mtp:
@@ -114,12 +115,6 @@ def own_keys(s: Size) -> dict[str, Any]:
         "attention.kv_lora_rank": LATENT_RANK,
         "expert_weights_scale": 1.8,
     }
-
-
-def is_wide(layer: int, blocks: int) -> bool:
-    """Whether a Q4_K_M gives this block more bits: at both ends, and in every third between."""
-    first = blocks // 8
-    return layer < first or layer >= 7 * blocks // 8 or (layer - first) % 3 == 2
 
 
 def down_type(width: int, wide: bool) -> Q:

@@ -6,27 +6,23 @@ seen, so its full size has the published shapes in a guessed mix of types.
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 from standins import qwen
 from standins.blueprint import Blueprint, Tensor
+from standins.ngrams import MULTIPLIERS, hash_keys, primes_from, table_tensor
 from standins.vocab import Vocab
 
 ARCH = "qwen4exp"
-TABLE = "per_layer_token_embd.weight"
 STREAMS = 4
 INDEX_HEADS = 4
 INDEX_DIM = 128
 GROUP_TOKENS = 4
 NGRAM_LAYER = 1
-MULTIPLIERS = (23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071)
 TABLE_PADDING = 128  # the table's rows are a multiple of this
 
 
@@ -83,13 +79,12 @@ def blueprint(
     tokens = plain.fields["tokenizer.ggml.tokens"]
     sizes = _head_sizes(s)
     table_rows = sum(sizes) + -sum(sizes) % TABLE_PADDING
-    row_width = s.hidden // len(sizes)
     tensors = [
         Tensor("output.weight", (len(tokens), s.hidden), Q.Q8_0),
         *_stream_tensors(s, "output_hc", writes=False),
         Tensor("token_embd.weight", (len(tokens), s.hidden), Q.Q8_0, s.embedding_gain),
         *(t for layer in range(qwen.block_count(s, mtp)) for t in _block_tensors(s, layer)),
-        Tensor(TABLE, (table_rows, row_width), Q.IQ4_NL, gain=row_width**0.5),
+        table_tensor(table_rows, s.hidden // len(sizes)),
     ]
     fields = {
         key.replace(qwen.ARCH, ARCH): value
@@ -120,19 +115,8 @@ def _own_keys(s: Size, tokens: list[str], mtp: bool) -> dict[str, Any]:
         "ple.eos_token_id": end,
         "ple.image_token_id": tokens.index("<|image_pad|>") if "<|image_pad|>" in tokens else end,
         "embedding_length_per_layer_input": s.hidden // len(sizes),
-        "ple.layer_multipliers": np.array(MULTIPLIERS, np.uint64),
-        "ple.head_vocab_sizes": np.array(sizes, np.uint64),
-        "ple.head_offsets": np.cumsum([0, *sizes[:-1]]).astype(np.uint64),
+        **hash_keys(MULTIPLIERS, sizes),
     }
-
-
-def primes_from(first: int, count: int) -> list[int]:
-    primes = (
-        n
-        for n in itertools.count(max(first, 2))
-        if all(n % factor for factor in range(2, math.isqrt(n) + 1))
-    )
-    return list(itertools.islice(primes, count))
 
 
 def _head_sizes(s: Size) -> list[int]:

@@ -9,13 +9,14 @@ from gguf import GGMLQuantizationType as Q
 
 from standins import qwen
 from standins.blueprint import Blueprint, Tensor
+from standins.type_mix import has_more_bits
 from standins.vocab import Vocab
 
 ARCH = "qwen3next"
 SIZES = {
     "full": replace(
         qwen.SIZES["full"], layers=48, experts=512, experts_used=10, vocab=151_936,
-        first_special=151_643, q6_down_layers=(*range(6), *range(8, 42, 3), *range(42, 48)),
+        first_special=151_643, q6_down_layers=tuple(n for n in range(48) if has_more_bits(n, 48)),
     ),
     "tiny": replace(
         qwen.SIZES["tiny"], hidden=256, key_heads=2, value_heads=4, experts=16, experts_used=10

@@ -25,7 +25,7 @@ from moe_engine.models.assembly import assemble
 from moe_engine.models.attention import AttentionSpec
 from moe_engine.models.base import Layer, Model
 from moe_engine.models.compressed_attention import CompressedSpec
-from moe_engine.models.config import LayerSpec
+from moe_engine.models.config import MixerSpec, WithPrelude
 from moe_engine.models.header import Header
 from moe_engine.models.mixed_streams import MixedStreams
 from moe_engine.models.sparse_attention import SparseAttentionSpec
@@ -95,21 +95,24 @@ def _first_layers(settings: EngineSettings) -> Model:
     file = read_gguf(Path(settings.model_path))
     config = build_model(file, settings).config
     count = max(LEAST_LAYERS, 1 + max(map(config.layers.index, config.layers)))
-    layers = tuple(map(_short_sighted, config.layers[:count]))
+    layers = tuple(
+        replace(each, mixer=_short_sighted(each.mixer)) for each in config.layers[:count]
+    )
     return assemble(Header(file), replace(config, layers=layers), settings)
 
 
-def _short_sighted(layer: LayerSpec) -> LayerSpec:
-    """The layer with a window or a selection that a few tokens already outgrow."""
-    mixer = layer.mixer
+def _short_sighted(mixer: MixerSpec) -> MixerSpec:
+    """The mixer with a window or a selection that a few tokens already outgrow."""
+    if isinstance(mixer, WithPrelude):
+        return replace(mixer, mixer=_short_sighted(mixer.mixer))
     if isinstance(mixer, SparseAttentionSpec):
-        return replace(layer, mixer=replace(mixer, kept=MOST_SEEN // GROUP_TOKENS))
+        return replace(mixer, kept=MOST_SEEN // GROUP_TOKENS)
     if isinstance(mixer, CompressedSpec):
         kept = mixer.kept and max(MOST_SEEN // mixer.ratio, 1)
-        return replace(layer, mixer=replace(mixer, window=MOST_SEEN, kept=kept))
+        return replace(mixer, window=MOST_SEEN, kept=kept)
     if isinstance(mixer, AttentionSpec) and mixer.window != NO_WINDOW:
-        return replace(layer, mixer=replace(mixer, window=MOST_SEEN))
-    return layer
+        return replace(mixer, window=MOST_SEEN)
+    return mixer
 
 
 def _reference_bytes(model: Model) -> int:

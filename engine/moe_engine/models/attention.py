@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from moe_engine.models.builder import Builder
 from moe_engine.models.header import Header
 from moe_engine.models.rope import Rope, read_rope
@@ -82,7 +80,7 @@ def read_window(header: Header, layer: int, period: int | None = None) -> int:
     elif type(pattern) is int and pattern >= 0:
         has_window = pattern == 0 or layer % pattern < pattern - 1
     elif pattern is None:
-        raise header.file.damaged(f"it lacks the key {header.key(name)}")
+        raise header.missing(name)
     else:
         raise header.unsupported(name)
     return min(header.size("attention.sliding_window"), NO_WINDOW) if has_window else NO_WINDOW
@@ -102,7 +100,7 @@ class SelfAttention:
             del rows["attn_v"]
         self._q, *self._kv = w.stacked(f"blk.{layer}", "attn_qkv", hidden, **rows)
         self._inputs = [self._q, *self._kv]  # all the matrices that multiply the input
-        self._value_norm = w.constant(np.ones(spec.dim, np.float32)) if spec.value_norm else None
+        self._value_norm = w.ones(spec.dim) if spec.value_norm else None
         self._output = w.matrix(f"{name}_output.weight", hidden, queries)
         self._residual_scale = spec.residual_scale
         has_ring = spec.window <= rings.LONGEST_WINDOW

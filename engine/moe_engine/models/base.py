@@ -11,7 +11,7 @@ from moe_engine.model_file.header import GgufFile, TensorInfo
 from moe_engine.models.attention import AttentionSpec
 from moe_engine.models.builder import FeedForward, KvPart, Mixer
 from moe_engine.models.compressed_attention import CompressedSpec
-from moe_engine.models.config import MixerSpec, ModelConfig
+from moe_engine.models.config import MixerSpec, ModelConfig, without_preludes
 from moe_engine.models.delta_net import DeltaNetSpec
 from moe_engine.models.draft_head import DraftHead
 from moe_engine.models.latent_attention import LatentSpec
@@ -20,12 +20,6 @@ from moe_engine.models.residual import Reader, Residual
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import KvFormat, Matrix, Ring, Tensor, Tile
-
-
-def _innermost(spec: MixerSpec) -> MixerSpec:
-    """Some specs do something first, and then run their `mixer`."""
-    inner = getattr(spec, "mixer", None)
-    return _innermost(inner) if inner else spec
 
 
 class Layer(NamedTuple):
@@ -80,7 +74,7 @@ class Model:
     @property
     def mixer_specs(self) -> list[MixerSpec]:
         """One for each block, the draft head's included."""
-        mixers = [layer.mixer for layer in self.config.layers]
+        mixers = [without_preludes(layer.mixer) for layer in self.config.layers]
         if self.draft_head and self.config.draft:
             mixers.append(self.config.draft.attention)
         return mixers
@@ -95,13 +89,11 @@ class Model:
 
     @property
     def compressed_specs(self) -> list[CompressedSpec]:
-        return [
-            spec for spec in map(_innermost, self.mixer_specs) if isinstance(spec, CompressedSpec)
-        ]
+        return [mixer for mixer in self.mixer_specs if isinstance(mixer, CompressedSpec)]
 
     @property
     def has_delta_net(self) -> bool:
-        return any(isinstance(_innermost(spec), DeltaNetSpec) for spec in self.mixer_specs)
+        return any(isinstance(mixer, DeltaNetSpec) for mixer in self.mixer_specs)
 
     @property
     def expert_layers(self) -> int:

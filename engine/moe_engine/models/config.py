@@ -22,6 +22,17 @@ class MixerSpec(Protocol):
     def build(self, builder: Builder, layer: int) -> Mixer: ...
 
 
+@dataclass(frozen=True)
+class WithPrelude:
+    """The base of specs that do something to the residual, and then run another mixer."""
+
+    mixer: MixerSpec
+
+
+def without_preludes(spec: MixerSpec) -> MixerSpec:
+    return without_preludes(spec.mixer) if isinstance(spec, WithPrelude) else spec
+
+
 class FeedForwardSpec(Protocol):
     """A frozen dataclass, like `MixerSpec`."""
 
@@ -84,10 +95,9 @@ def make_config(
     `neutral_values` replace entries of that table.
     """
     refuse_other_keys(header, own_keys, neutral_values or {})
-    embedding = header.file.tensors.get("token_embd.weight")
     return ModelConfig(
         hidden=header.size("embedding_length"),
-        vocab=embedding.shape[0] if embedding else 0,
+        vocab=header.vocab(),
         trained_context=header.size("context_length"),
         epsilon=header.number("attention.layer_norm_rms_epsilon"),
         layers=tuple(layers),

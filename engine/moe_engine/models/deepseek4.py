@@ -99,7 +99,7 @@ def _config(header: Header, mixers: list[MixerSpec], lagging: bool) -> ModelConf
 def _read_experts(header: Header) -> ExpertsSpec:
     for name in ("expert_gating_func", "expert_weights_norm", "swiglu_clamp_exp"):
         if header.key(name) not in header.file.metadata:
-            raise header.file.damaged(f"it lacks the key {header.key(name)}")
+            raise header.missing(name)
     width = header.size("expert_feed_forward_length")
     return ExpertsSpec(
         replace(read_router(header), score=Score.ROOT_SOFTPLUS, choice_bias=True),

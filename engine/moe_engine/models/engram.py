@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moe_engine._native import MIXED_STREAMS
 from moe_engine.models.builder import Builder, Mixer
-from moe_engine.models.config import MixerSpec
+from moe_engine.models.config import WithPrelude
 from moe_engine.models.mixed_streams import mixed_streams
 from moe_engine.models.ngram_table import NgramTable
 from moe_engine.ops.base import Ops
@@ -16,14 +16,13 @@ ROWS_AT_ONCE = 512  # of a prefill: they take five more copies of their streams
 
 
 @dataclass(frozen=True)
-class WithEngram:
+class WithEngram(WithPrelude):
     """Each stream takes as much of the n-grams' value as its content matches their key.
 
     The first such layer takes the rows of all from the table, and leaves the others' in the
     residual. A pass thus waits for the table once, and the next chunk's rows can then be read.
     """
 
-    mixer: MixerSpec
     table: NgramTable
     index: int  # among the layers that have n-grams
 

@@ -75,6 +75,15 @@ class Header:
                 raise self.file.damaged(f"it lacks the tensor {name}")
         return range(count)
 
+    def has_draft_block(self, layer: int) -> bool:
+        """Whether the file has an MTP block under this number."""
+        return f"blk.{layer}.nextn.eh_proj.weight" in self.file.tensors
+
+    def vocab(self) -> int:
+        """The rows of the embedding table; 0 in a file that lacks it."""
+        embedding = self.file.tensors.get("token_embd.weight")
+        return embedding.shape[0] if embedding else 0
+
     def head_dim(self) -> int:
         """The size of an attention head, where the layer's kind has no key of its own."""
         even_share = self.size("embedding_length") // self.size("attention.head_count")
@@ -83,6 +92,10 @@ class Header:
     def require(self, supported: bool, what: str) -> None:
         if not supported:
             raise self._refusal(what)
+
+    def missing(self, name: str) -> UserError:
+        """The error for a key that the file must have."""
+        return self.file.damaged(f"it lacks the key {self.key(name)}")
 
     def unsupported(self, name: str) -> UserError:
         """The error that refuses this key's value."""

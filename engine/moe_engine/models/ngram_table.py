@@ -103,8 +103,7 @@ def read_mapped_ngrams(header: Header) -> tuple[tuple[int, ...], NgramTable] | N
     if not file.value(header.key("ple.layers"), list, []):
         return None
     layers = header.whole_numbers("ple.layers")
-    embedding = file.tensors.get("token_embd.weight")
-    vocab = embedding.shape[0] if embedding else 0
+    vocab = header.vocab()
     padding = file.value(header.key("engram.pad_token_id"), int)
     if not 0 <= padding < vocab:
         raise file.damaged(f"its n-grams name the token {padding}")

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 
 from moe_engine._native import CONV_TAPS
 from moe_engine.models.builder import Builder, Mixer
-from moe_engine.models.config import MixerSpec
+from moe_engine.models.config import WithPrelude
 from moe_engine.models.ngram_table import NgramTable
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Convolution, Tensor, Tile
 
 
 @dataclass(frozen=True)
-class WithNgrams:
+class WithNgrams(WithPrelude):
     """A mixer, after the n-grams have been added. Each stream takes as much of their value as its
     content matches their key, and a convolution then spreads that over the next few tokens."""
 
-    mixer: MixerSpec
     table: NgramTable
     streams: int
 

@@ -46,14 +46,12 @@ def read_dense_config(header: Header) -> ModelConfig:
 def _read(header: Header, experts: ExpertsSpec, grouped_heads: bool = False) -> ModelConfig:
     tensors = header.file.tensors
     attention = read_gated_attention(header, grouped_heads)
-    draft_blocks = header.file.value(header.key("nextn_predict_layers"), int, 0)
     layers = []
-    for layer in header.layer_numbers(draft_blocks):
+    for layer in header.layer_numbers(header.count("nextn_predict_layers")):
         attends = f"blk.{layer}.attn_output.weight" in tensors
         mixer = attention if attends else read_delta_net(header, grouped_heads)
         layers.append(LayerSpec(mixer, experts))
-    has_draft = f"blk.{len(layers)}.nextn.eh_proj.weight" in tensors
-    draft = DraftSpec(attention, experts) if has_draft else None
+    draft = DraftSpec(attention, experts) if header.has_draft_block(len(layers)) else None
     return make_config(header, layers, draft=draft, own_keys=("nextn_predict_layers",))
 
 

@@ -28,11 +28,10 @@ def sigmoid_moe_config(
     header.require(leading < len(numbers), "no block with experts")
     experts = _read_experts(header, leading, norm)
     dense = DenseSpec(header.size("feed_forward_length"), norm)
-    has_draft = f"blk.{len(numbers)}.nextn.eh_proj.weight" in header.file.tensors
     return make_config(
         header,
         [LayerSpec(attention, dense if layer < leading else experts) for layer in numbers],
-        draft=DraftSpec(attention, experts) if has_draft else None,
+        draft=DraftSpec(attention, experts) if header.has_draft_block(len(numbers)) else None,
         own_keys=("leading_dense_block_count", "nextn_predict_layers"),
         # Early files do not state the function. Their router's bias tells it.
         neutral_values={"expert_gating_func": (0, SIGMOID), **neutral_values},

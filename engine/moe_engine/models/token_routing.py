@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_engine.models.builder import Builder, Mixer
-from moe_engine.models.config import MixerSpec
+from moe_engine.models.config import WithPrelude
 from moe_engine.models.feed_forward import ExpertsSpec, Route
 from moe_engine.models.mixed_streams import mixed_streams
 from moe_engine.ops.base import Ops
@@ -13,10 +13,8 @@ from moe_engine.ops.tensors import Routing, Tensor, Tile
 
 
 @dataclass(frozen=True)
-class WithTokens:
+class WithTokens(WithPrelude):
     """A mixer that also leaves each row's token in the residual."""
-
-    mixer: MixerSpec
 
     def build(self, builder: Builder, layer: int) -> Mixer:
         tokens = mixed_streams(builder.residual).carried("tokens", 1)

@@ -21,6 +21,7 @@ from moe_engine.runner.batch import Feed
 from moe_engine.runner.positions import ImageSpan, rope_positions
 from moe_engine.sampling.sampler import Draw
 from standins import qwen4
+from standins.ngrams import MULTIPLIERS
 from standins.variants import unquantised
 from standins.writer import write_header, write_standin
 from tests.support.engine import driver
@@ -87,7 +88,7 @@ def test_after_an_image_groups_turn_as_their_first_token_does(small_f32):
 
 
 def wrong_hash(monkeypatch):
-    return {"ple__layer_multipliers": [*qwen4.MULTIPLIERS[:2], qwen4.MULTIPLIERS[2] + 2]}
+    return {"ple__layer_multipliers": [*MULTIPLIERS[:2], MULTIPLIERS[2] + 2]}
 
 
 def wrong_tap_spacing(monkeypatch):

@@ -14,7 +14,7 @@ from moe_engine.runner import ngram_rows
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.sequences import Sequence
-from standins.qwen4 import MULTIPLIERS
+from standins.ngrams import MULTIPLIERS
 from tests.support.engine.scheduler_rig import words
 
 WIDTH = 40  # so that some rows lie across two sectors
