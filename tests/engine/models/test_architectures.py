@@ -14,6 +14,7 @@ from standins.writer import write_standin
 from tests.support.engine.closeness import EXACT, assert_exact, position_errors
 from tests.support.engine.driver import feed, logits, relative_error, running
 from tests.support.engine.greedy_run import TOKENS, greedy
+from tests.support.engine.head_drafts import draft_logits
 from tests.support.engine.stacked_rows import with_stacked_rows
 
 variants = pytest.mark.parametrize("variant", ["gpt_oss", "dense"])
@@ -85,13 +86,8 @@ def test_a_dense_model_keeps_its_layers_where_they_are(tiny_model, gpu_backend):
 
 
 def test_a_dense_model_drafts_alike_on_each_back_end(tiny_model, tuned_backend):
-    results = []
-    for backend in (tuned_backend, "reference"):
-        with running(tiny_model("dense"), backend, draft_tokens=1) as engine:
-            runner, sequence = engine.runner, engine.runner.sequences.create()
-            feed(runner, sequence, TOKENS[:1])
-            assert runner.draft(sequence, 5, 1)
-            results.append(runner.logits(0))
+    path = tiny_model("dense")
+    results = (draft_logits(path, backend, TOKENS[:1]) for backend in (tuned_backend, "reference"))
     assert relative_error(*results) < 0.05
 
 

@@ -1,7 +1,6 @@
 """Compressed attention and mixed streams in a whole model. test_tiny_models.py has the plain
 comparisons with llama.cpp and transformers."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -23,9 +22,10 @@ from moe_engine.sampling.sampler import Draw
 from moe_engine.scheduler.drafts import drafter
 from moe_engine.scheduler.drafts.lookup import Match
 from standins import deepseek
-from standins.writer import write_header, write_standin
+from standins.writer import write_standin
 from tests.support.engine import driver
 from tests.support.engine.closeness import EXACT, assert_exact, position_errors
+from tests.support.engine.headers import hollow_header, with_keys
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.scripted_drafts import always_draft
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
@@ -35,21 +35,10 @@ V4, V41 = "deepseek4", "deepseek41"
 both = pytest.mark.parametrize("variant", [V4, V41])
 
 
-def with_keys(path, **keys):
-    file = read_gguf(path)
-    for key, value in keys.items():
-        file.metadata[f"{file.architecture}.{key.replace('__', '.')}"] = value
-    return file
-
-
 def at_full_size(sizes, folder):
     """From a header alone, with a small vocabulary."""
     blueprint = deepseek.blueprint(replace(sizes["full"], vocab=1088, first_special=1060))
-    write_header(path := folder / "full.gguf", blueprint)
-    os.truncate(path, sum(t.nbytes for t in blueprint.tensors) + (1 << 20))
-    file = read_gguf(path)
-    path.unlink()
-    return build_model(file)
+    return build_model(hollow_header(folder, blueprint))
 
 
 @pytest.mark.slow
@@ -131,18 +120,18 @@ def sigmoid_router(monkeypatch):
 
 FAULTS = {
     "a block's own weights": (V41, own_weights),
-    "few iterations": (V41, {"hyper_connection__sinkhorn_iterations": 1}),
-    "one base for all blocks": (V41, {"attention__compress_rope_freq_base": 1e4}),
-    "no YaRN": (V41, {"rope__scaling__factor": 1.0}),
+    "few iterations": (V41, {"hyper_connection.sinkhorn_iterations": 1}),
+    "one base for all blocks": (V41, {"attention.compress_rope_freq_base": 1e4}),
+    "no YaRN": (V41, {"rope.scaling.factor": 1.0}),
     "results left turned": (V41, no_turning_back),
     "norms of heads": (V41, in_blocks(lambda spec: replace(spec, head_norms=True))),
-    "a longer window": (V41, {"attention__sliding_window": 17}),
-    "all runs as candidates": (V41, {"attention__indexer__candidate_top_k_blocks": 99}),
+    "a longer window": (V41, {"attention.sliding_window": 17}),
+    "all runs as candidates": (V41, {"attention.indexer.candidate_top_k_blocks": 99}),
     "gpt-oss's clamp": (V41, changed("_read_experts", activation=Activation.CLAMPED_SWIGLU)),
     "no clamp": (V41, changed("_read_experts", activation=Activation.SWIGLU)),
     "a sigmoid router": (V41, sigmoid_router),
-    "no map of tokens": (V41, {"engram__token_map": list(range(1088))}),
-    "all entries": (V4, {"attention__indexer__top_k": 99}),
+    "no map of tokens": (V41, {"engram.token_map": list(range(1088))}),
+    "all entries": (V4, {"attention.indexer.top_k": 99}),
     "no norms of heads": (V4, in_blocks(lambda spec: replace(spec, head_norms=False))),
     "groups that do not overlap": (V4, no_overlap),
 }
@@ -152,7 +141,7 @@ FAULTS = {
 def test_the_comparison_fails_on(name, tiny_model, monkeypatch):
     variant, fault = FAULTS[name]
     path = tiny_model(f"{variant}_f32")
-    file = with_keys(path, **(fault if isinstance(fault, dict) else fault(monkeypatch) or {}))
+    file = with_keys(path, fault if isinstance(fault, dict) else fault(monkeypatch) or {})
     found = driver.logits(path, TOKENS[:56], chunks=(56,), file=file, kv_type="f32")
     errors = position_errors(found[:, COLUMNS], recorded_logits(f"{variant}_f32")[:56])
     assert np.median(errors[44:]) > 10 * EXACT
@@ -249,6 +238,15 @@ def test_each_layer_can_be_checked_against_the_reference(tiny_model, variant):
     assert len(errors) >= 4 and 0 < max(errors) < EXACT
 
 
+@both
+def test_the_layer_check_narrows_layers_with_n_grams_or_tokens_too(tiny_model, variant):
+    model = layer_check._first_layers(EngineSettings(model_path=str(tiny_model(variant))))
+    specs = model.compressed_specs
+    assert len(specs) == len(model.layers)
+    assert {spec.window for spec in specs} == {layer_check.MOST_SEEN}
+    assert max(spec.kept * spec.ratio for spec in specs) == layer_check.MOST_SEEN
+
+
 def test_the_library_can_build_it_without_the_long_lists(tiny_model):
     assert build_model(read_gguf(tiny_model(V41), long_lists=False)).ngram_table
 
@@ -262,20 +260,20 @@ def test_the_bias_for_images_is_passed_over(tiny_model):
 @pytest.mark.parametrize(
     ("variant", "keys", "message"),
     [
-        (V41, {"engram__layer_ids": [1]}, "another converter's layout"),
-        (V41, {"engram__token_map": [0, 1]}, "no list of 1088 whole numbers"),
-        (V41, {"engram__pad_token_id": 5000}, "name the token 5000"),
-        (V41, {"ple__layers": [4, 1]}, "ple.layers = "),
-        (V41, {"hyper_connection__count": 2}, "count = 2"),
-        (V41, {"attention__compress_ratios": [0, 4, 4, 1, 1, 1]}, "compress_ratios = "),
-        (V41, {"attention__compress_ratios": [0, 2]}, "no list of 6 whole numbers"),
-        (V41, {"attention__kv_source_layers": [1]}, r"a block \(3\) of ratio 1 with no such"),
-        (V41, {"attention__kv_source_layers": [0, 1, 3]}, r"a block \(0\) of ratio 0"),
-        (V41, {"attention__indexer__candidate_block_size": 4}, "block_size = 4"),
-        (V41, {"attention__indexer__candidate_top_k_blocks": 1}, "top_k_blocks = 1"),
-        (V41, {"attention__indexer__candidate_source_layer": 2}, "source_layer = 2"),
-        (V4, {"attention__indexer__head_count": 4}, "an indexer of 4 heads"),
-        (V4, {"attention__key_length": 256}, "length = "),
+        (V41, {"engram.layer_ids": [1]}, "another converter's layout"),
+        (V41, {"engram.token_map": [0, 1]}, "no list of 1088 whole numbers"),
+        (V41, {"engram.pad_token_id": 5000}, "name the token 5000"),
+        (V41, {"ple.layers": [4, 1]}, "ple.layers = "),
+        (V41, {"hyper_connection.count": 2}, "count = 2"),
+        (V41, {"attention.compress_ratios": [0, 4, 4, 1, 1, 1]}, "compress_ratios = "),
+        (V41, {"attention.compress_ratios": [0, 2]}, "no list of 6 whole numbers"),
+        (V41, {"attention.kv_source_layers": [1]}, r"a block \(3\) of ratio 1 with no such"),
+        (V41, {"attention.kv_source_layers": [0, 1, 3]}, r"a block \(0\) of ratio 0"),
+        (V41, {"attention.indexer.candidate_block_size": 4}, "block_size = 4"),
+        (V41, {"attention.indexer.candidate_top_k_blocks": 1}, "top_k_blocks = 1"),
+        (V41, {"attention.indexer.candidate_source_layer": 2}, "source_layer = 2"),
+        (V4, {"attention.indexer.head_count": 4}, "an indexer of 4 heads"),
+        (V4, {"attention.key_length": 256}, "length = "),
         (V4, {"swiglu_clamp_shexp": [7.0] * 4}, "swiglu_clamp_shexp = "),
         (V4, {"expert_gating_func": 2}, "expert_gating_func = 2"),
         (V4, {"hash_layer_count": 2}, "lacks the tensor blk.1.ffn_gate_tid2eid"),
@@ -283,7 +281,7 @@ def test_the_bias_for_images_is_passed_over(tiny_model):
 )
 def test_what_is_not_implemented_is_refused(tiny_model, variant, keys, message):
     with pytest.raises(UserError, match=message):
-        build_model(with_keys(tiny_model(variant), **keys))
+        build_model(with_keys(tiny_model(variant), keys))
 
 
 def test_a_table_in_mxfp8_is_not_taken_for_plain_fp8(tiny_model):

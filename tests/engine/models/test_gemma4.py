@@ -1,6 +1,5 @@
 """What sets Gemma 4 apart. test_tiny_models.py compares its logits with both references."""
 
-import os
 from collections import Counter
 from dataclasses import replace
 
@@ -18,10 +17,10 @@ from moe_engine.protocol import EngineSettings
 from moe_engine.runner.memory_plan import Budget, make_plan
 from standins import gemma, gpt_oss
 from standins.vocab import Vocab
-from standins.writer import write_header
 from tests.support.engine import driver
 from tests.support.engine.closeness import F16_GELU, position_errors
 from tests.support.engine.edited_weights import edited
+from tests.support.engine.headers import with_keys, write_hollow
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
 
 VARIANT = "gemma_f32"
@@ -129,10 +128,8 @@ def test_a_wrong_convention_is_caught(tiny_model, tmp_path, mistake):
     ],
 )
 def test_files_that_need_more_are_refused_by_name(tiny_model, key, value, said):
-    file = read_gguf(tiny_model("gemma"))
-    file.metadata[f"gemma4.{key}"] = value
     with pytest.raises(UserError, match=said):
-        build_model(file)
+        build_model(with_keys(tiny_model("gemma"), {key: value}))
 
 
 def test_the_dense_gemma_is_refused(tiny_model):
@@ -151,14 +148,10 @@ def test_a_quantisers_scale_is_still_refused(tiny_model):
 
 def full_size(folder, family, **settings):
     """The model of a header at full size, with a hole for the weights."""
-    path = folder / "model.gguf"
     size = family.SIZES["full"]
     tokens = ["<bos>", "<eos>", "<|startoftext|>", "<|return|>"] * (size.vocab // 4)
     blueprint = family.blueprint(size, Vocab(tokens, [], []))
-    for key in ("tokens", "merges", "token_type"):  # which take seconds to write
-        del blueprint.fields[f"tokenizer.ggml.{key}"]
-    write_header(path, blueprint)
-    os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))
+    path = write_hollow(folder / "model.gguf", blueprint)
     settings = EngineSettings(model_path=str(path), **settings)
     return build_model(read_gguf(path), settings), settings
 

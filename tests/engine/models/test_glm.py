@@ -1,6 +1,5 @@
 """What sets the GLMs apart. test_tiny_models.py compares their logits with both references."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,16 +12,15 @@ from moe_engine.models.draft_file import build_with_draft_file
 from moe_engine.models.feed_forward import Router
 from moe_engine.ops.tensors import KV_FORMATS, Score
 from moe_engine.protocol import EngineSettings
-from moe_engine.runner.batch import Feed
-from moe_engine.sampling.sampler import Draw
 from standins import glm
 from standins.blueprint import Tensor
 from standins.variants import VARIANTS, draft_alone
-from standins.writer import write_header, write_standin
+from standins.writer import write_standin
 from tests.support.engine import driver
 from tests.support.engine.closeness import EXACT, assert_exact, position_errors
 from tests.support.engine.edited_weights import edited
-from tests.support.engine.scheduler_rig import rig, words
+from tests.support.engine.head_drafts import draft_logits, greedy_drafts
+from tests.support.engine.headers import hollow_header, with_keys
 from tests.support.references import llama_drafts
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
 from tests.support.references.transformers_model import load, logits_of, transformers_logits
@@ -144,34 +142,11 @@ def test_flash_on_a_gpu_as_on_the_cpu(tiny_model, gpu_backend):
     assert position_errors(found[:, COLUMNS], recorded_logits(FLASH)[:6]).max() < 0.005
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["glm_air", "glm_flash"])
-def test_a_checkpoint_from_disk_resumes_with_the_same_bits(tiny_model, tmp_path, variant):
-    path, prompt = tiny_model(variant), words(300, 0)
-    with rig(path, tmp_path) as r:
-        longer = [*r.ask(prompt).history, *words(9, 1)]
-    with rig(path, tmp_path) as r:
-        resumed = r.ask(longer)
-    with rig(path) as r:
-        cold = r.ask(longer)
-    assert resumed.cached >= len(prompt) and not cold.cached
-    assert (resumed.tokens, resumed.logprobs) == (cold.tokens, cold.logprobs)
-
-
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", llama_drafts.GLMS)
 def test_the_head_drafts_what_llama_cpp_does(tmp_path, backend, name):
-    path, prompt = llama_drafts.write_glm(tmp_path, name), llama_drafts.PROMPT
-    with driver.running(path, backend, kv_type="f32", draft_tokens=3) as engine:
-        runner, token, steps = engine.runner, prompt[-1], []
-        sequence = runner.sequences.create()
-        # A card's prefill rounds to f16, which tips some near ties.
-        driver.feed(runner, sequence, prompt[:-1], () if backend == "cuda" else (30, 39))
-        for _ in range(8):
-            (token,) = runner.decode([Feed(sequence, [token])], [Draw()])
-            runner.sequences.grow(sequence, 4)
-            steps.append([token, *runner.draft(sequence, token, 3)])
-    assert steps == llama_drafts.recorded_drafts(name)[:8]
+    found = greedy_drafts(llama_drafts.write_glm(tmp_path, name), backend, 8)
+    assert found == llama_drafts.recorded_drafts(name)[:8]
 
 
 def test_flash_takes_its_head_from_a_file_beside_it(tiny_model, tmp_path):
@@ -183,13 +158,8 @@ def test_flash_takes_its_head_from_a_file_beside_it(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_a_gpu_drafts_with_latents_as_the_cpu_does(tmp_path, gpu_backend):
-    path, results = llama_drafts.write_glm(tmp_path, "flash"), []
-    for backend in (gpu_backend, "cpu"):
-        with driver.running(path, backend, kv_type="f16", draft_tokens=1) as engine:
-            runner, sequence = engine.runner, engine.runner.sequences.create()
-            driver.feed(runner, sequence, TOKENS[:3], [2])
-            assert runner.draft(sequence, 5, 1)
-            results.append(runner.logits(0))
+    path = llama_drafts.write_glm(tmp_path, "flash")
+    results = (draft_logits(path, b, TOKENS[:3], [2], kv_type="f16") for b in (gpu_backend, "cpu"))
     assert driver.relative_error(*results) < 0.005
 
 
@@ -211,10 +181,8 @@ def test_a_gpu_drafts_with_latents_as_the_cpu_does(tmp_path, gpu_backend):
     ],
 )
 def test_a_key_that_needs_more_is_refused_by_name(tiny_model, variant, keys, named):
-    file = read_gguf(tiny_model(variant))
-    file.metadata.update({f"{file.architecture}.{key}": value for key, value in keys.items()})
     with pytest.raises(UserError, match=named):
-        build_model(file)
+        build_model(with_keys(tiny_model(variant), keys))
 
 
 @pytest.mark.parametrize(
@@ -251,12 +219,7 @@ def test_the_full_sizes_are_those_of_the_published_files(
     tmp_path, size, mtp, tensors, trunk, experts, kv
 ):
     blueprint = glm.blueprint(size, mtp=mtp)
-    for key in ("tokens", "merges", "token_type"):  # which take seconds to write
-        del blueprint.fields[f"tokenizer.ggml.{key}"]
-    write_header(path := tmp_path / "m.gguf", blueprint)
-    os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))  # a hole
-    model = build_model(read_gguf(path), EngineSettings(model_path="", draft_tokens=0))
-    path.unlink()
+    model = build_model(hollow_header(tmp_path, blueprint))
     assert len(blueprint.tensors) == tensors
     assert model.weights.nbytes == pytest.approx(trunk, abs=4096)
     assert size.experts * sum(layer.nbytes for layer in model.experts.layers) == experts

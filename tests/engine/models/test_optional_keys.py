@@ -13,6 +13,7 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
 from tests.support.engine import driver
 from tests.support.engine.closeness import EXACT, assert_exact
+from tests.support.engine.headers import with_keys
 from tests.support.engine.stacked_rows import with_stacked_rows
 from tests.support.references.llama_keys import CASES, recorded
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
@@ -23,12 +24,7 @@ PATTERN = "attention.sliding_window_pattern"
 
 @pytest.fixture
 def header(tiny_model):
-    def with_keys(variant, keys):
-        file = read_gguf(tiny_model(variant))
-        file.metadata.update({f"{file.architecture}.{key}": value for key, value in keys.items()})
-        return file
-
-    return with_keys
+    return lambda variant, keys: with_keys(tiny_model(variant), keys)
 
 
 def logits(file, tokens=TOKENS):

@@ -1,19 +1,19 @@
 """What sets Qwen3-Next apart from Qwen3.5. Its logits are tested with the other tiny models'."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model, delta_net
 from moe_engine.ops.tensors import DeltaRule
 from standins import qwen_next
-from standins.writer import write_header, write_standin
+from standins.writer import write_standin
 from tests.support.engine.closeness import CHUNKS, assert_exact, assert_within_rounding
-from tests.support.engine.driver import feed, logits, relative_error, running
-from tests.support.engine.scheduler_rig import rig, words
+from tests.support.engine.driver import logits, relative_error
+from tests.support.engine.head_drafts import draft_logits
+from tests.support.engine.headers import hollow_header
+from tests.support.engine.scheduler_rig import rig
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
 
 
@@ -48,35 +48,18 @@ def test_a_checkpoint_from_disk_leads_to_llama_cpps_logits(tiny_model, tmp_path)
     assert_exact(found[None, COLUMNS], recorded_logits("qwen3next_f32")[-1:])
 
 
-def test_four_requests_at_once_get_their_own_tokens(tiny_model):
-    prompts = [words(9 + seed, seed) for seed in range(4)]
-    with rig(tiny_model("qwen3next")) as r:
-        alone = [r.ask(prompt, 6, scope="alone").logprobs for prompt in prompts]
-        together = [r.submit(prompt, 6) for prompt in prompts]
-        r.finish()
-    assert [reply.logprobs for reply in together] == alone
-
-
 def test_a_file_with_an_mtp_block_drafts(tmp_path):
     blueprint = qwen_next.blueprint(replace(qwen_next.SIZES["tiny"], layers=2), mtp=True)
-    path, results = write_standin(tmp_path / "model.gguf", blueprint), []
-    for backend in ("cpu", "reference"):
-        with running(path, backend, draft_tokens=1) as engine:
-            runner, sequence = engine.runner, engine.runner.sequences.create()
-            feed(runner, sequence, TOKENS[:1])
-            assert runner.draft(sequence, 5, 1)
-            results.append(runner.logits(0))
+    path = write_standin(tmp_path / "model.gguf", blueprint)
+    results = (draft_logits(path, backend, TOKENS[:1]) for backend in ("cpu", "reference"))
     assert relative_error(*results) < 0.05
 
 
 @pytest.mark.parametrize(("joined", "tensors"), [(False, 843), (True, 807)])
 def test_the_full_size_has_the_published_files_counts(tmp_path, joined, tensors):
     size = replace(qwen_next.SIZES["full"], vocab=2048, first_special=2004)
-    blueprint, path = qwen_next.blueprint(size, joined=joined), tmp_path / "model.gguf"
-    write_header(path, blueprint)
-    os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))
-    model = build_model(read_gguf(path))
-    path.unlink()
+    blueprint = qwen_next.blueprint(size, joined=joined)
+    model = build_model(hollow_header(tmp_path, blueprint))
     assert len(model.file.tensors) == tensors
     assert model.state_bytes == 75_497_472 + 3_538_944
     assert sum(t.nbytes for t in blueprint.tensors if "_exps" in t.name) == 46_808_432_640

@@ -23,9 +23,11 @@ from moe_engine.sampling.sampler import Draw
 from standins import qwen4
 from standins.ngrams import MULTIPLIERS
 from standins.variants import unquantised
-from standins.writer import write_header, write_standin
+from standins.writer import write_standin
 from tests.support.engine import driver
 from tests.support.engine.closeness import EXACT, assert_exact, position_errors
+from tests.support.engine.head_drafts import greedy_drafts
+from tests.support.engine.headers import hollow_header, with_keys
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.scripted_drafts import script_drafts
 from tests.support.engine.small_models import STREAMS
@@ -50,12 +52,6 @@ def small_f32(tmp_path_factory):
     path = tmp_path_factory.mktemp("qwen4") / "f32.gguf"
     yield write_standin(path, unquantised(qwen4.blueprint(replace(STREAMS, expert_width=32))))
     path.unlink()
-
-
-def with_keys(path, **keys):
-    file = read_gguf(path)
-    file.metadata.update({f"qwen4exp.{k.replace('__', '.')}": v for k, v in keys.items()})
-    return file
 
 
 @pytest.mark.slow
@@ -88,7 +84,7 @@ def test_after_an_image_groups_turn_as_their_first_token_does(small_f32):
 
 
 def wrong_hash(monkeypatch):
-    return {"ple__layer_multipliers": [*MULTIPLIERS[:2], MULTIPLIERS[2] + 2]}
+    return {"ple.layer_multipliers": [*MULTIPLIERS[:2], MULTIPLIERS[2] + 2]}
 
 
 def wrong_tap_spacing(monkeypatch):
@@ -117,7 +113,7 @@ def wrong_head_mapping(monkeypatch):
 
 
 def dense_attention(monkeypatch):
-    return {"attention__indexer__top_k": 128}
+    return {"attention.indexer.top_k": 128}
 
 
 @pytest.mark.parametrize(
@@ -125,7 +121,7 @@ def dense_attention(monkeypatch):
 )
 def test_the_comparison_fails_on(fault, tiny_model, monkeypatch):
     path = tiny_model("qwen4_f32")
-    file = with_keys(path, **fault(monkeypatch) or {})
+    file = with_keys(path, fault(monkeypatch) or {})
     found = driver.logits(path, TOKENS[:48], chunks=(48,), file=file, kv_type="f32")
     errors = position_errors(found[:, COLUMNS], recorded_logits("qwen4_f32")[:48])
     assert np.median(errors[36:]) > 100 * EXACT
@@ -184,15 +180,9 @@ def test_a_snapshot_anywhere_in_a_group_is_exact(small, kv_type):
 
 
 def test_the_head_drafts_what_llama_cpp_does(tiny_model, backend):
-    with driver.running(tiny_model("qwen4_f32"), backend, kv_type="f32", draft_tokens=3) as engine:
-        runner, prompt = engine.runner, llama_drafts.PROMPT
-        sequence, token, steps = runner.sequences.create(), prompt[-1], []
-        driver.feed(runner, sequence, prompt[:-1], () if backend == "cuda" else (30, 39))
-        for _ in range(2 if backend == "reference" else llama_drafts.STEPS):
-            (token,) = runner.decode([Feed(sequence, [token])], [Draw()])
-            runner.sequences.grow(sequence, 4)
-            steps.append([token, *runner.draft(sequence, token, 3)])
-    assert steps == llama_drafts.recorded_drafts("qwen4")[: len(steps)]
+    steps = 2 if backend == "reference" else llama_drafts.STEPS
+    found = greedy_drafts(tiny_model("qwen4_f32"), backend, steps)
+    assert found == llama_drafts.recorded_drafts("qwen4")[:steps]
 
 
 def test_drafts_change_no_reply(small):
@@ -229,22 +219,22 @@ def test_a_failed_read_of_the_table_fails_the_step_and_no_other(small, tuned_bac
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"hyper_connection__count": 9}, "9 residual streams, which is not supported"),
-        ({"attention__compress_ratios": [0, 0, 8, 8]}, "compress_ratios = "),
-        ({"attention__indexer__top_k": 30}, "top_k = 30"),
-        ({"attention__indexer__head_count": 32}, "an indexer of 32 heads"),
-        ({"ple__layers": [0, 1]}, "ple.layers = "),
-        ({"ple__layers": [2]}, "ple.layers = "),
-        ({"ple__conv_kernel": 5}, "conv_kernel = 5"),
-        ({"ple__layer_multipliers": [1, -2, 3]}, "no list of 3 whole numbers"),
-        ({"ple__head_vocab_sizes": [0] * 8}, "do not fit"),
-        ({"ple__head_offsets": [1 << 63] * 8}, "do not fit"),
-        ({"ple__layers": []}, "which is not supported"),
+        ({"hyper_connection.count": 9}, "9 residual streams, which is not supported"),
+        ({"attention.compress_ratios": [0, 0, 8, 8]}, "compress_ratios = "),
+        ({"attention.indexer.top_k": 30}, "top_k = 30"),
+        ({"attention.indexer.head_count": 32}, "an indexer of 32 heads"),
+        ({"ple.layers": [0, 1]}, "ple.layers = "),
+        ({"ple.layers": [2]}, "ple.layers = "),
+        ({"ple.conv_kernel": 5}, "conv_kernel = 5"),
+        ({"ple.layer_multipliers": [1, -2, 3]}, "no list of 3 whole numbers"),
+        ({"ple.head_vocab_sizes": [0] * 8}, "do not fit"),
+        ({"ple.head_offsets": [1 << 63] * 8}, "do not fit"),
+        ({"ple.layers": []}, "which is not supported"),
     ],
 )
 def test_what_is_not_implemented_is_refused(small, keys, message):
     with pytest.raises(UserError, match=message):
-        build_model(with_keys(small, **keys))
+        build_model(with_keys(small, keys))
 
 
 @pytest.mark.parametrize(
@@ -256,10 +246,7 @@ def test_what_is_not_implemented_is_refused(small, keys, message):
 )
 def test_full_sizes_have_the_published_bytes(sizes, table, experts, per_token, tmp_path):
     blueprint = qwen4.blueprint(replace(sizes["full"], vocab=2048, first_special=2004), mtp=False)
-    write_header(path := tmp_path / "full.gguf", blueprint)
-    os.truncate(path, sum(t.nbytes for t in blueprint.tensors) + (1 << 20))
-    model = build_model(read_gguf(path))
-    path.unlink()
+    model = build_model(hollow_header(tmp_path, blueprint))
     assert model.file.tensors[TABLE].nbytes == table
     assert sum(t.nbytes for t in model.file.tensors.values() if "_exps" in t.name) == experts
     assert model.page_bytes(KV_FORMATS["f16"]) == 64 * per_token

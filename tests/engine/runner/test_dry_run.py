@@ -1,6 +1,5 @@
 """The dry run against what the back ends really take from scratch."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -23,8 +22,8 @@ from moe_engine.runner.memory_plan import (
 )
 from moe_engine.sampling.sampler import Draw
 from standins import qwen
-from standins.writer import write_header
 from tests.support.engine.driver import running
+from tests.support.engine.headers import hollow_header
 
 variants = pytest.mark.parametrize(
     "variant",
@@ -98,14 +97,7 @@ def test_a_chosen_chunk_fits_its_room(tiny_model, pacing):
 def test_a_chunk_that_starts_in_the_decode_block_borrows_no_more_than_planned(tmp_path):
     """At these widths, 1,350 tokens borrow 28 MiB more with the decode block than without."""
     size = replace(qwen.SIZES["full"], hidden=3072, heads=32, value_heads=64, expert_width=1024)
-    blueprint = qwen.blueprint(size)
-    for key in ("tokens", "merges", "token_type"):  # which take seconds to write
-        del blueprint.fields[f"tokenizer.ggml.{key}"]
-    path = tmp_path / "header.gguf"
-    write_header(path, blueprint)
-    os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))
-    model = build_model(read_gguf(path))
-    path.unlink()
+    model = build_model(hollow_header(tmp_path, qwen.blueprint(size)))
     for tokens in range(1300, 1400, 10):
         ops = counting_ops(model, GPU_PACING, decode_scratch_bytes(model, GPU_PACING))
         use = measure_prefill(model, ops, Phase.PREFILL, tokens, GPU_PACING.tile_rows)

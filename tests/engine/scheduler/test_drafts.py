@@ -9,13 +9,12 @@ import pytest
 from moe_engine import _native
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.protocol import Cancel, ReasoningSpec, Sampling
-from moe_engine.runner.batch import Feed
-from moe_engine.sampling.sampler import Draw
 from moe_engine.scheduler.drafts.lookup import look_up
 from moe_engine.text.vocabulary import Vocabulary
 from standins import qwen
 from standins.writer import write_standin
-from tests.support.engine.driver import feed, relative_error, running
+from tests.support.engine.driver import relative_error
+from tests.support.engine.head_drafts import draft_logits, greedy_drafts
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.scripted_drafts import always_draft, script_drafts
 from tests.support.engine.small_models import HYBRID
@@ -49,19 +48,8 @@ def follow(r, history, share):
 
 
 def test_the_head_drafts_what_llama_cpp_does(unquantised, backend):
-    with running(unquantised, backend, kv_type="f32", draft_tokens=3) as engine:
-        runner, prompt = engine.runner, llama_drafts.PROMPT
-        sequence, token, steps = runner.sequences.create(), prompt[-1], []
-        if backend == "cuda":  # its prefill rounds to f16, which tips some near ties
-            feed(runner, sequence, prompt[:-1])
-        else:
-            runner.prefill(Feed(sequence, prompt[:30]))
-            runner.prefill(Feed(sequence, prompt[30:-1]))
-        for _ in range(4 if backend == "reference" else llama_drafts.STEPS):
-            (token,) = runner.decode([Feed(sequence, [token])], [Draw()])
-            runner.sequences.grow(sequence, 4)
-            steps.append([token, *runner.draft(sequence, token, 3)])
-    assert steps == llama_drafts.recorded_drafts()[: len(steps)]
+    steps = 4 if backend == "reference" else llama_drafts.STEPS
+    assert greedy_drafts(unquantised, backend, steps) == llama_drafts.recorded_drafts()[:steps]
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, PENALISED], ids=["greedy", "penalised"])
@@ -82,14 +70,8 @@ def test_replies_and_their_checkpoints_are_the_same(model, tuned_backend, sampli
 
 
 def test_a_pass_prepares_the_head_as_steps_do(model, tuned_backend):
-    results = []
-    for backend_name, chunks in (("cpu", ()), (tuned_backend, (5, 7))):
-        with running(model, backend_name, draft_tokens=2) as engine:
-            runner, sequence = engine.runner, engine.runner.sequences.create()
-            feed(runner, sequence, PROMPT[:12], chunks)
-            runner.draft(sequence, 5, 1)
-            results.append(runner.logits(0))
-    assert relative_error(*results) < 0.05
+    stepped = draft_logits(model, "cpu", PROMPT[:12])
+    assert relative_error(stepped, draft_logits(model, tuned_backend, PROMPT[:12], (5, 7))) < 0.05
 
 
 def test_a_checkpoint_holds_what_the_head_needs(model, tmp_path):

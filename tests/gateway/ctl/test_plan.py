@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 
 import numpy as np
 import pytest
@@ -17,9 +16,9 @@ from moe_engine.planning.speed import hit_share
 from moe_engine.protocol import Step
 from standins import qwen
 from standins.routing import TRACES
-from standins.writer import write_header
 from tests.support.engine.driver import running
 from tests.support.engine.emulator import emulated_gpu
+from tests.support.engine.headers import write_hollow
 from tests.support.engine.scheduler_rig import MIB, rig
 from tests.support.paths import ROOT
 
@@ -28,19 +27,11 @@ RATES = "--disk-rate", "2GB/s", "--ram-rate", "51GB/s"
 H200 = "--ram", "128G", "--vram", "140G", "--bus-rate", "50GB/s", "--vram-rate", "4200GB/s", *RATES
 
 
-def write_hollow(path, size):
-    """A header and the file's size, with a hole for the weights."""
-    blueprint = qwen.blueprint(size)
-    for key in ("tokens", "merges", "token_type"):  # which take seconds to write
-        del blueprint.fields[f"tokenizer.ggml.{key}"]
-    write_header(path, blueprint)
-    os.truncate(path, path.stat().st_size + sum(t.nbytes + 32 for t in blueprint.tensors))
-    return path
-
-
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
-    path = write_hollow(tmp_path_factory.mktemp("plan") / "q.gguf", qwen.SIZES["full"])
+    path = write_hollow(
+        tmp_path_factory.mktemp("plan") / "q.gguf", qwen.blueprint(qwen.SIZES["full"])
+    )
     yield path
     path.unlink()
 
