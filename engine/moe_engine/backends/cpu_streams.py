@@ -7,7 +7,7 @@ import numpy as np
 from moe_engine import _native
 from moe_engine.backends.cpu_entries import CpuEntryOps
 from moe_engine.memory.host import view
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
 
 
@@ -27,24 +27,22 @@ class CpuStreamOps(CpuEntryOps):
         _native.grouped_norm(self._cpu, *addresses, runs, weight.rows, weight.width, epsilon)
         return out
 
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        out = self.empty(x.rows, x.width)
-        _native.scaled_silu(self._cpu, out.address, x.address, scale, x.rows, x.width)
-        return out
-
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        normal = self.grouped_norm(x, gates.norm, gates.epsilon)
+        low, *injections = self.linear(normal, *gates.inputs)
+        scale = 1 / gates.streams
+        _native.scaled_silu(self._cpu, low.address, low.address, scale, low.rows, low.width)
+        (opening,) = self.linear(low, gates.up)
         _native.blend_streams(
             self._cpu,
             input=out.address,
-            total=opened[0].total.address if opened else 0,
-            shares=opened[0].shares.address if opened else 0,
-            normal=x.address,
-            gates=gates.address,
-            injections=opened[1].address if opened else 0,
+            total=branch.total.address if branch else 0,
+            shares=branch.shares.address if branch else 0,
+            normal=normal.address,
+            gates=opening.address,
+            injections=injections[0].address if branch else 0,
             rows=x.rows,
-            streams=x.width // out.width,
+            streams=gates.streams,
             width=out.width,
         )
 

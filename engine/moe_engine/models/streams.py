@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from moe_engine._native import MAX_ROWS
+from moe_engine._native import MAX_ROWS, SPAN
+from moe_engine.memory.base import round_up
 from moe_engine.models.header import Header
 from moe_engine.models.residual import Connection, Reader
 from moe_engine.models.weights import Weights
 from moe_engine.ops.base import Ops
 from moe_engine.ops.operands import Readers
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import WIDEST_STREAMS, Branch, Gates
 from moe_engine.ops.tensors import Tensor
 
 ROWS_AT_ONCE = 2048  # of a prefill: reading takes two more copies of their streams
@@ -34,7 +35,15 @@ def read_streams(header: Header) -> StreamsSpec:
     )
     # A draft takes an embedding and each stream in place of a step's rows.
     header.require(1 < spec.count < MAX_ROWS, f"{spec.count} residual streams")
-    header.require(spec.rank % 32 == 0, f"gates of rank {spec.rank} on its residual streams")
+    hidden = header.size("embedding_length")
+    header.require(
+        hidden % SPAN == 0 and spec.count * round_up(hidden, 2 * SPAN) <= WIDEST_STREAMS,
+        f"{spec.count} residual streams of width {hidden}",
+    )
+    header.require(
+        spec.rank % 32 == 0 and spec.rank <= hidden,
+        f"gates of rank {spec.rank} on its residual streams",
+    )
     return spec
 
 
@@ -51,48 +60,49 @@ class Streams:
         return ops.spread(embeddings, self.spec.count)
 
     def connection(self, layer: int, part: str, norm: str) -> Connection:
-        return _Gates(self, f"blk.{layer}", f"hc_{part}", writes=True).connect
+        return _Access(self, f"blk.{layer}", f"hc_{part}", writes=True).connect
 
     def output(self) -> Reader:
-        return _Gates(self, "", "output_hc", writes=False).read
+        return _Access(self, "", "output_hc", writes=False).read
 
     def draft_output(self, layer: int) -> Reader:
-        return _Gates(self, f"blk.{layer}.nextn", "hc_head", writes=False).read
+        return _Access(self, f"blk.{layer}.nextn", "hc_head", writes=False).read
 
 
-class _Gates:
+class _Access:
+    """One block's way to the streams."""
+
     def __init__(self, streams: Streams, block: str, stem: str, writes: bool) -> None:
         w = streams.weights
-        self._count = streams.spec.count
-        self._hidden = streams.hidden
-        self._epsilon = streams.epsilon
+        count = streams.spec.count
         rank = streams.spec.rank
-        wide = self._count * self._hidden
+        self._hidden = streams.hidden
+        wide = count * self._hidden
         name = f"{block}.{stem}".lstrip(".")
-        self._norm = w.floats_in_rows(f"{name}_norm.weight", self._hidden, self._count)
+        norm = w.floats_in_rows(f"{name}_norm.weight", self._hidden, count)
         if writes:
-            rows = {f"{stem}_down": rank, f"{stem}_inject": self._count}
-            self._inputs = w.stacked(block, f"{stem}_down_inject", wide, **rows)
+            rows = {f"{stem}_down": rank, f"{stem}_inject": count}
+            inputs = w.stacked(block, f"{stem}_down_inject", wide, **rows)
         else:
-            self._inputs = [w.matrix(f"{name}_down.weight", rank, wide)]
-        self._up = w.matrix(f"{name}_up.weight", wide, rank)
+            inputs = [w.matrix(f"{name}_down.weight", rank, wide)]
+        up = w.matrix(f"{name}_up.weight", wide, rank)
+        self._gates = Gates(norm, tuple(inputs), up, streams.epsilon)
 
-    def read(self, ops: Ops, x: Tensor, branch: Branch | None = None) -> Tensor:
-        u = ops.empty(x.rows, self._hidden)
+    def read(
+        self, ops: Ops, x: Tensor, branch: Branch | None = None, readers: Readers = ()
+    ) -> Tensor:
+        u = ops.empty_for(readers, x.rows, self._hidden)
         for first in range(0, x.rows, ROWS_AT_ONCE):
             rows = first, min(ROWS_AT_ONCE, x.rows - first)
+            part = branch.slice(*rows) if branch else None
             with ops.scratch:
-                normal = ops.grouped_norm(x.slice(*rows), self._norm, self._epsilon)
-                low, *injections = ops.linear(normal, *self._inputs)
-                (gates,) = ops.linear(ops.scaled_silu(low, 1 / self._count), self._up)
-                opened = (branch.slice(*rows), injections[0]) if branch else None
-                ops.blend_streams(u.slice(*rows), normal, gates, opened)
+                ops.read_streams(u.slice(*rows), x.slice(*rows), self._gates, part)
         return u
 
     @contextmanager
     def connect(
         self, ops: Ops, x: Tensor, readers: Readers = ()
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        branch = Branch(ops.empty(x.rows, self._hidden), ops.empty(x.rows, self._count))
-        yield self.read(ops, x, branch), branch.total
+        branch = Branch(ops.empty(x.rows, self._hidden), ops.empty(x.rows, self._gates.streams))
+        yield self.read(ops, x, branch, readers), branch.total
         ops.add_to_streams(x, branch)

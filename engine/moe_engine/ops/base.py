@@ -51,6 +51,10 @@ class Ops(StreamOps, EntryOps):
     def empty(self, rows: int, width: int) -> Tensor:
         return Tensor(self.scratch.take(4 * rows * width), rows, width)
 
+    def empty_for(self, readers: Readers, rows: int, width: int) -> Tensor:
+        """Room for rows that only these `readers` will multiply, as in `norm_for`."""
+        return self.empty(rows, width)
+
     def zeros(self, rows: int, width: int) -> Tensor:
         """Rows to sum a branch into."""
         out = self.empty(rows, width)

@@ -29,21 +29,37 @@ class Operand(NamedTuple):
     halves: int  # f16
     scales: int  # of the halves: an f32 for each row
 
+    @property
+    def addresses(self) -> tuple[int, int, int]:
+        return self.rounded, self.halves, self.scales
+
+    def from_row(self, first: int) -> Operand:
+        width, rounded, halves, scales = self
+        return Operand(
+            width,
+            rounded and rounded + first * ceil_div(width, STEP_VALUES) * STEP_BYTES,
+            halves and halves + 2 * first * width,
+            scales and scales + 4 * first,
+        )
+
 
 class Prepared(Tensor):
     """Rows that exist only as an operand. Their own address is 0."""
 
-    _operand: Operand
+    operand: Operand
 
     @classmethod
     def holding(cls, operand: Operand, rows: int) -> Prepared:
         prepared = cls(0, rows, operand.width)
-        prepared._operand = operand
+        prepared.operand = operand
         return prepared
+
+    def slice(self, first: int, rows: int) -> Prepared:
+        return self.holding(self.operand.from_row(first), rows)
 
     def operand_for(self, readers: Readers) -> Operand:
         """Has only the forms that these matrices need."""
-        width, rounded, halves, scales = self._operand
+        width, rounded, halves, scales = self.operand
         are_floats = _are_floats(readers)
         assert all(halves if is_float else rounded for is_float in are_floats), "a new reader"
         if True not in are_floats:
@@ -76,6 +92,13 @@ def empty_operand(scratch: Scratch, rows: int, width: int, readers: Readers) -> 
     if True in are_floats:
         halves, scales = scratch.take(2 * rows * width), scratch.take(4 * rows)
     return Operand(width, rounded, halves, scales)
+
+
+def empty_input(scratch: Scratch, phase: Phase, readers: Readers, rows: int, width: int) -> Tensor:
+    """A GPU's `Ops.empty_for`."""
+    if phase is Phase.PREFILL and readers:
+        return Prepared.holding(empty_operand(scratch, rows, width, readers), rows)
+    return Tensor(scratch.take(4 * rows * width), rows, width)
 
 
 def rounded_bytes(rows: int, width: int) -> int:

@@ -13,6 +13,21 @@ from numpy.typing import NDArray
 
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
 
+WIDEST_STREAMS = 16_384  # together, each in whole warps: a GPU's block holds a row in registers
+
+
+class Gates(NamedTuple):
+    """The weights between the streams and one block."""
+
+    norm: Matrix  # a row for each stream
+    inputs: tuple[Matrix, ...]  # `down`, and `inject` where the block adds to the streams
+    up: Matrix
+    epsilon: float
+
+    @property
+    def streams(self) -> int:
+        return self.norm.rows
+
 
 class Branch(NamedTuple):
     """What a block adds to the streams."""
@@ -50,15 +65,13 @@ class StreamOps(ABC):
         weight's rows in turn."""
 
     @abstractmethod
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        """silu(scale * x)"""
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        """With n the `grouped_norm` of x, and S streams:
 
-    @abstractmethod
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
-        """out = the mean over the streams of x * sigmoid(gates). A branch comes with its
-        injections: its total becomes 0, and its shares 2 * sigmoid(injections / streams)."""
+            out = the mean over the streams of n * sigmoid(up silu(down n / S))
+
+        A branch's total becomes 0, and its shares 2 * sigmoid(inject n / S). `out` may come from
+        `empty_for`. The caller returns the scratch that this takes."""
 
     @abstractmethod
     def add_to_streams(self, x: Tensor, branch: Branch) -> None:

@@ -38,12 +38,13 @@ from moe_engine.ops.operands import (
     Readers,
     can_fuse,
     can_prepare,
+    empty_input,
     empty_operand,
     rounded_bytes,
 )
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import (
     KV_FORMATS,
     SOFTMAX,
@@ -184,14 +185,6 @@ class CountingOps(PackedEntryOps):
     ) -> Tensor:
         return self.empty(x.rows, x.width)
 
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        return self.empty(x.rows, x.width)
-
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
-        """Works in place."""
-
     def add_to_streams(self, x: Tensor, branch: Branch) -> None:
         """Works in place."""
 
@@ -249,6 +242,10 @@ class CpuCountingOps(CountingOps):
     ) -> None:
         self.linear(x, matrix)
 
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        low, *_ = self.linear(self.grouped_norm(x, gates.norm, gates.epsilon), *gates.inputs)
+        self.linear(low, gates.up)
+
     def latent_attention(self, q: Tensor, kv: Tensor, layer: Latent, tile: Tile) -> Tensor:
         out = self.empty(q.rows, layer.from_latent.rows if layer.heads else 0)
         with self.scratch:
@@ -263,6 +260,20 @@ class GpuCountingOps(CountingOps):
     def __init__(self, experts: ExpertLayout, decode_bytes: int, attention_splits: int) -> None:
         super().__init__(experts, decode_bytes)
         self._attention_splits = attention_splits
+
+    def empty_for(self, readers: Readers, rows: int, width: int) -> Tensor:
+        return empty_input(self.scratch, self.phase, readers, rows, width)
+
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        if self.phase is Phase.DECODE:
+            self.empty(x.rows, x.width)  # the normalised streams
+            for matrix in gates.inputs:
+                self.empty(x.rows * gates.streams, matrix.rows)  # each stream's part of a product
+            return
+        self.empty(x.rows, gates.streams)  # the norm's factors
+        normal = empty_operand(self.scratch, x.rows, x.width, gates.inputs)
+        low, *_ = self.linear(Prepared.holding(normal, x.rows), *gates.inputs)
+        self.linear(low, gates.up)
 
     def norm_for(
         self,

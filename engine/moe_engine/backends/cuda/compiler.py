@@ -33,6 +33,7 @@ OPTIONAL_FILES = frozenset(
         "indexer",
         "latent",
         "latent_expanded",
+        "stream_gates",
         "streams",
     }
 )
@@ -43,6 +44,7 @@ FORMATS_OF_FILE = {
     "experts": "EXPERT_FORMATS(X)",
     "latent_expanded": "TRUNK_FORMATS(X)",
     "linear_rows": "TRUNK_FORMATS(X)",
+    "stream_gates": "TRUNK_FORMATS(X)",
 }
 COMPILERS_AT_ONCE = 2  # each takes about 100 MB of RAM
 

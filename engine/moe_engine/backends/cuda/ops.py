@@ -164,10 +164,6 @@ class CudaOps(CudaStreamOps):
         fields = self._pack_latent(q, kv, layer, tile)
         return latent.latent_attention(self, self.launch, layer, tile, fields, self._in_vram)
 
-    def _in_vram(self, matrix: Matrix) -> Matrix:
-        """The matrix as the next product should read it."""
-        return matrix
-
     def select_groups(
         self, queries: Tensor | None, keys: Tensor, layer: Indexer, tile: Tile
     ) -> Selection:

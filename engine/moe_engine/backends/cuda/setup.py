@@ -60,7 +60,7 @@ def kernel_needs(model: Model) -> set[compiler.Need]:
     if not model.experts.dense:
         needs.add("exact_gemm")
     if isinstance(model.residual, Streams):
-        needs.add("streams")
+        needs |= {"stream_gates", "streams"}
     if isinstance(model.residual, MixedStreams):
         needs |= {"entries", "streams"} if model.ngram_table else {"entries"}
     if any(isinstance(spec, SparseAttentionSpec) for spec in specs):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from moe_engine.arithmetic import ceil_div
+from moe_engine.backends.cuda import stream_gates
 from moe_engine.backends.cuda.entries import CudaEntryOps
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.matmul import row_threads
+from moe_engine.ops.operands import Readers, empty_input
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
-
-BLEND_THREADS = 64  # few, so that one row still keeps several multiprocessors busy
 
 
 class CudaStreamOps(CudaEntryOps):
@@ -33,28 +33,14 @@ class CudaStreamOps(CudaEntryOps):
         )
         return out
 
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        out = self.empty(x.rows, x.width)
-        arguments = out.address, x.address, x.width, float(scale)
-        self.launch("scaled_silu", (x.rows,), row_threads(x.width), *arguments)
-        return out
+    def empty_for(self, readers: Readers, rows: int, width: int) -> Tensor:
+        return empty_input(self.scratch, self.phase, readers, rows, width)
 
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
-        self.launch(
-            "blend_streams",
-            (x.rows, ceil_div(out.width, 4 * BLEND_THREADS)),
-            BLEND_THREADS,
-            out.address,
-            opened[0].total.address if opened else 0,
-            opened[0].shares.address if opened else 0,
-            x.address,
-            gates.address,
-            opened[1].address if opened else 0,
-            x.width // out.width,
-            out.width,
-        )
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        if self.phase is Phase.DECODE:
+            stream_gates.read_in_step(self, self.launch, out, x, gates, branch, self._in_vram)
+        else:
+            stream_gates.read_in_prefill(self, self.launch, out, x, gates, branch)
 
     def add_to_streams(self, x: Tensor, branch: Branch) -> None:
         total, shares = branch
@@ -88,6 +74,10 @@ class CudaStreamOps(CudaEntryOps):
         starts = x.rows if self.phase is Phase.DECODE else 1
         self.launch("add_spaced_convolution", (blocks, x.rows), 256, spacing, packed)
         self.launch("keep_spaced_inputs", (blocks, starts), 256, spacing, packed)
+
+    def _in_vram(self, matrix: Matrix) -> Matrix:
+        """The matrix as the next product should read it."""
+        return matrix
 
     def _for_streams(self, kernel: str, rows: Tensor, streams: int, *addresses: int) -> None:
         """Launches a block for each stream of each of these rows, which are one stream wide."""

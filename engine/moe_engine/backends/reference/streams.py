@@ -8,7 +8,7 @@ from torch.nn import functional
 from moe_engine._native import CONV_TAPS
 from moe_engine.backends.reference.views import floats, normalised
 from moe_engine.ops.base import Ops
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
 from moe_engine.runner.batch import read_rows
 
@@ -33,18 +33,16 @@ class ReferenceStreamOps(Ops):
         y = normalised(runs, weight, epsilon).flatten(1)
         return self._result(y * floats(*gate).sigmoid() if gate else y)
 
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        return self._result(functional.silu(scale * floats(*x)))
-
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
-        gated = _streams(x, out.width) * _streams(gates, out.width).sigmoid()
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        normal = self.grouped_norm(x, gates.norm, gates.epsilon)
+        low, *injections = self.linear(normal, *gates.inputs)
+        floats(*low).copy_(functional.silu(floats(*low) / gates.streams))
+        (opening,) = self.linear(low, gates.up)
+        gated = _streams(normal, out.width) * _streams(opening, out.width).sigmoid()
         floats(*out).copy_(gated.mean(1))
-        if opened:
-            branch, injections = opened
+        if branch:
             floats(*branch.total).zero_()
-            floats(*branch.shares).copy_(2 * (floats(*injections) / injections.width).sigmoid())
+            floats(*branch.shares).copy_(2 * (floats(*injections[0]) / gates.streams).sigmoid())
 
     def add_to_streams(self, x: Tensor, branch: Branch) -> None:
         added = floats(*branch.shares)[..., None] * floats(*branch.total)[:, None]

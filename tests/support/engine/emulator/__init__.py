@@ -27,7 +27,7 @@ from moe_engine.memory.host import HostMemory
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build" / "emulator"
 CONTEXT_BYTES, TOTAL_BYTES = 100 * MIB, 4096 * MIB
-SAME_FOR_ANY_KV = {"delta_prompt", "deltanet", "exact_gemm", "streams"}
+SAME_FOR_ANY_KV = {"delta_prompt", "deltanet", "exact_gemm", "stream_gates", "streams"}
 FLAGS = "-std=c++20 -O1 -mf16c -ffp-contract=off -mfma -fno-strict-aliasing -fPIC -shared -w"
 
 

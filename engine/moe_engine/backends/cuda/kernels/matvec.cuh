@@ -81,7 +81,7 @@ MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
 struct Slice {
     const u8* data;
     int format, rows;
-    u32 row_size;
+    u32 row_size;  // from one of its rows to the next
 
     __device__ Slice(const u8* matrix, int format, int width, int first, int rows)
         : format(format), rows(rows) {
@@ -106,7 +106,8 @@ struct Slice {
                 for (int row = member / 32; row < rows; row += TEAM / 32)
                     for (int t = 0; t < x.count; t++) {
                         float sum[1];
-                        float_row<F>(sum, data, row, x.width, [&](int) { return x.source(t); });
+                        float_row<F>(sum, data + row * row_size, 0, x.width,
+                                     [&](int) { return x.source(t); });
                         if (member % 32 == 0) store(row, t, sum[0]);
                     }
             } else {

@@ -1,5 +1,6 @@
 // Converts a prefill's rows to what the tensor cores multiply.
 #include "rounded.cuh"
+#include "scaled_halves.cuh"
 #include "tables.h"
 
 using namespace moe;
@@ -13,23 +14,6 @@ extern "C" __global__ void round_rows(Rounded* out, const float* x, int rows, in
         for (int g = 0; g < 2; g++)
             values[g] = ((const float4*)(x + i64(row) * width + k + g * GROUP))[threadIdx.x % 4];
     round_pair(row < rows ? out + i64(row) * steps : nullptr, k, values);
-}
-
-MOE_INLINE float largest_in(float4 v) {
-    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-}
-
-// Halves have a power of two for each row, since outliers can pass 65,504. This stores that of the
-// block's row, from each thread's largest value, and gives its inverse.
-MOE_INLINE float scale_row(float* scales, float largest) {
-    largest = fmaxf(across_block(largest, Larger{}, 0.0f), 1e-20f);
-    const float scale = from_bits(to_bits(largest) & 0x7f800000) / 16384;
-    if (threadIdx.x == 0) scales[blockIdx.x] = scale;
-    return 1 / scale;
-}
-
-MOE_INLINE uint2 four_halves(float4 v, float f) {
-    return {two_halves(v.x * f, v.y * f), two_halves(v.z * f, v.w * f)};
 }
 
 // A block for each row.

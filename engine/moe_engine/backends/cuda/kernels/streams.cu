@@ -1,28 +1,15 @@
 // Residual streams, and the n-grams that are added to them. Widths are multiples of 4.
+#include "fours.cuh"
 #include "link.cuh"
 #include "streams.h"
 
 using namespace moe;
 
-MOE_INLINE float4& four(const float* x, i64 run, int width, int k) {
-    return *(float4*)(x + run * width + k);
-}
-
-MOE_INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-MOE_INLINE float4 times(float4 a, float f) { return times(a, {f, f, f, f}); }
-MOE_INLINE float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-MOE_INLINE float4 sigmoids(float4 v) {
-    return {sigmoid(v.x), sigmoid(v.y), sigmoid(v.z), sigmoid(v.w)};
-}
-
 // Of this block's run in each, by the whole block.
 MOE_INLINE float dot_of_runs(const float* a, const float* b, int width) {
     float total = 0;
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        const float4 v = times(four(a, blockIdx.x, width, k), four(b, blockIdx.x, width, k));
-        total += (v.x + v.y) + (v.z + v.w);
-    }
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
+        total += dot(four(a, blockIdx.x, width, k), four(b, blockIdx.x, width, k));
     return across_block(total, Add{}, 0.0f);
 }
 
@@ -44,31 +31,6 @@ extern "C" __global__ void grouped_norm(float* out, const float* x, const float*
         const float4 v = times(times(four(x, run, width, k), factor), four(weight, 0, width, k));
         four(out, run, width, k) = gate ? times(v, sigmoids(four(gate, run, width, k))) : v;
     }
-}
-
-// Grid: (rows).
-extern "C" __global__ void scaled_silu(float* out, const float* x, int width, float scale) {
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        const float4 v = times(four(x, blockIdx.x, width, k), scale);
-        four(out, blockIdx.x, width, k) = times(v, sigmoids(v));
-    }
-}
-
-// Grid: (rows, width / 4 / threads). Without `injections` it leaves `total` and `shares` alone.
-extern "C" __global__ void blend_streams(float* input, float* total, float* shares,
-                                         const float* normal, const float* gates,
-                                         const float* injections, int streams, int width) {
-    const i64 r = blockIdx.x, first = r * streams;
-    const int i = blockIdx.y * blockDim.x + threadIdx.x, k = 4 * i;
-    if (injections && i < streams) shares[first + i] = stream_share(injections[first + i], streams);
-    if (k >= width) return;
-    float4 sum = {};
-#pragma unroll 4
-    for (int s = 0; s < streams; s++)
-        sum = plus(sum, times(four(normal, first + s, width, k),
-                              sigmoids(four(gates, first + s, width, k))));
-    four(input, r, width, k) = times(sum, 1.0f / streams);
-    if (injections) four(total, r, width, k) = {};
 }
 
 // Grid: (rows * streams).

@@ -21,34 +21,52 @@ from moe_engine.backends.cuda.self_test.bench import Bench
 from moe_engine.backends.cuda.self_test.checks import (
     EQUAL,
     F32_SUMS,
+    ROUNDED_ACTIVATIONS,
     Result,
     Results,
     recurrent_steps,
 )
 from moe_engine.memory.base import Block
+from moe_engine.model_file.formats import Format
 from moe_engine.ops.indexer import INDEX_VALUES, Indexer
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Tile, index_format
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.sequences import Sequence
 
 WIDTH = 2304
 STREAMS = 4
+GATED_WIDTH = 768  # a warp and a half, of a prefill's kernels
+RANK = 256  # the least that suits every format
 STORED_KEYS = 5e-3  # a value of a group's key can round to the next f16
 
 
 def streams(bench: Bench) -> Results:
     ops = bench.ops
     yield Result(bench.read(ops.spread(bench.normal(3, WIDTH), STREAMS)), EQUAL)
-    yield Result(bench.read(ops.scaled_silu(bench.normal(3, 320, 8), 0.25)), F32_SUMS)
-    x, gates = (bench.normal(3, STREAMS * WIDTH, 3) for _ in range(2))
-    out, total = (bench.normal(3, WIDTH) for _ in range(2))
-    branch = Branch(total, bench.normal(3, STREAMS))
-    ops.blend_streams(out, x, gates, (branch, bench.normal(3, STREAMS, 8)))
-    yield Result(np.hstack([bench.read(part) for part in (out, *branch)]), F32_SUMS)
-    ops.add_to_streams(x, branch._replace(total=out))
+    x = bench.normal(3, STREAMS * WIDTH, 3)
+    ops.add_to_streams(x, Branch(bench.normal(3, WIDTH), bench.normal(3, STREAMS)))
     yield Result(bench.read(x), F32_SUMS)
+
+
+def stream_gates(bench: Bench, up: Format, *inputs: Format) -> Results:
+    """A long prefill's result is seen through products, since a GPU does not keep its floats."""
+    ops = bench.ops
+    wide = STREAMS * GATED_WIDTH
+    gates = Gates(
+        norm=bench.floats(bench.rng.normal(0, 2, (STREAMS, GATED_WIDTH))),
+        inputs=tuple(map(bench.matrix, inputs, (RANK, STREAMS), (wide, wide))),
+        up=bench.matrix(up, wide, RANK),
+        epsilon=1e-6,
+    )
+    readers = [bench.matrix(format, 9, GATED_WIDTH) for format in (up, *inputs)]
+    for ops.phase in Phase:
+        branch = Branch(bench.normal(2, GATED_WIDTH), bench.normal(2, STREAMS))
+        out = ops.empty_for(readers, 2, GATED_WIDTH)
+        ops.read_streams(out, bench.normal(2, wide, 50), gates, branch if inputs[1:] else None)
+        yield Result(np.hstack([*map(bench.read, ops.linear(out, *readers))]), ROUNDED_ACTIVATIONS)
+        yield Result(np.hstack([*map(bench.read, branch)]), ROUNDED_ACTIVATIONS)
 
 
 def grouped_norm(bench: Bench, rows: int, width: int, gated: bool) -> Results:

@@ -20,7 +20,7 @@ from moe_engine.models.base import Model
 from moe_engine.ops.indexer import Indexer
 from moe_engine.ops.operands import Readers, can_prepare
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.streams import Branch
+from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import (
     NO_WINDOW,
     SOFTMAX,
@@ -179,14 +179,10 @@ class Survey(EntrySurvey):
         self.note("norms", stream_checks.grouped_norm, weight.rows, weight.width, gate is not None)
         return x
 
-    def scaled_silu(self, x: Tensor, scale: float) -> Tensor:
-        self.note("residual streams", stream_checks.streams)
-        return x
-
-    def blend_streams(
-        self, out: Tensor, x: Tensor, gates: Tensor, opened: tuple[Branch, Tensor] | None = None
-    ) -> None:
-        self.note("residual streams", stream_checks.streams)
+    def read_streams(self, out: Tensor, x: Tensor, gates: Gates, branch: Branch | None) -> None:
+        self.linear(x, *gates.inputs, gates.up)
+        formats = (matrix.format for matrix in (gates.up, *gates.inputs))
+        self.note("residual streams", stream_checks.stream_gates, *formats)
 
     def add_to_streams(self, x: Tensor, branch: Branch) -> None:
         self.note("residual streams", stream_checks.streams)
