@@ -18,6 +18,8 @@ from typing import Any
 from gguf import GGMLQuantizationType as Q
 
 from benchmarks.gauges import VramGauge, disk_read_bytes
+from benchmarks.peer.default_placement import experts_on_gpu
+from moe_engine.model_file.header import read_gguf
 from moe_gateway.ctl.bench.conversation import Lengths, TurnTimes, totals
 from tests.support.references.llama_library import PLACEMENTS, Context, load
 
@@ -97,6 +99,7 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", default=["0:0:6:512"])
     parser.add_argument("--placement", choices=PLACEMENTS, default="host-experts")
     parser.add_argument("--mmap", action="store_true", help="map the file; else pin a copy")
+    parser.add_argument("--fit", type=int, default=0, help="bytes of VRAM to fill with experts")
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--warm-up", type=int, default=512, help="an untimed prompt's tokens")
     parser.add_argument("--prompt", type=int, default=8192)
@@ -107,7 +110,8 @@ def main() -> None:
     parser.add_argument("--conversation", type=int, default=0, help="its first prompt's tokens")
     args = parser.parse_args()
     vram = VramGauge()
-    with load(args.model, args.placement, args.mmap) as model:
+    on_gpu = experts_on_gpu(read_gguf(args.model), args.fit) if args.fit else []
+    with load(args.model, args.placement, args.mmap, on_gpu=on_gpu) as model:
         for case in args.case:
             print(json.dumps({"case": case}), flush=True)
             with closing(open_case(model, case, args)) as context:

@@ -37,6 +37,7 @@ def parse_options() -> argparse.Namespace:
     add("--repeats", type=int, default=3)
     add("--peer-repeats", type=int, help="default: as --repeats")
     add("--peer-cases", nargs="+", help="cache_mib:cpu_share:threads:ubatch; default: for Qwen3.6")
+    add("--peer-default", action="store_true", help="llama-server's own placement, with no cache")
     add("--ballast", action="store_true", help="cap llama.cpp by taking the machine's other RAM")
     add("--prompt", type=int, help="tokens; default: that of the profile or the measurement")
     add("--decode", type=int, default=384, help="timed tokens, after a third as many untimed")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -18,6 +18,7 @@ class PeerSetup:
     mmap: bool = False
     ram: int | None = None
     prompt: int | None = None  # where the profile's own would take too long
+    fit: int = 0  # bytes of VRAM, to be filled with the first layers' experts
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Profile:
     prompt: int = 8192
     warm_up: int = 512  # tokens of an untimed prompt
     follow_up: int = 256
+
+    def with_default_peer(self) -> Profile:
+        """As llama-server runs without flags: it maps the file, and has no expert cache."""
+        peer = replace(self.peer, mmap=True, fit=self.vram or 0)
+        return replace(self, peer=peer, peer_cases=(f"0:0:{self.threads}:512",))
 
     def settings(self) -> dict[str, object]:
         limits = {"limits.vram": self.vram, "limits.ram": self.ram}

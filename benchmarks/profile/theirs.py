@@ -24,13 +24,16 @@ CACHE_SAMPLE_SECONDS = 3  # a look at every page of a large file is slow
 
 
 def measure_peer(session: Session, names: Sequence[str]) -> None:
+    profiles = {name: PROFILES[name] for name in names}
+    if session.options.peer_default:
+        profiles = {name: profile.with_default_peer() for name, profile in profiles.items()}
     groups: dict[PeerSetup, list[str]] = {}
     for name in names:
-        groups.setdefault(PROFILES[name].peer, []).append(name)
+        groups.setdefault(profiles[name].peer, []).append(name)
     for setup, group in groups.items():
         cases: dict[str, Record] = {}
         for name in group:
-            wanted = session.options.peer_cases or PROFILES[name].peer_cases
+            wanted = session.options.peer_cases or profiles[name].peer_cases
             own = {case: cases.setdefault(case, {}) for case in wanted}
             session.record(name, "peer")["cases"] = own
         while pending := [case for case, record in cases.items() if not record]:
@@ -58,6 +61,7 @@ def _run(session: Session, setup: PeerSetup, name: str, cases: dict[str, Record]
     prompt = min(workload.prompt, setup.prompt or workload.prompt)
     flags = {
         "placement": setup.placement,
+        "fit": setup.fit,
         "warm-up": min(prompt // 2, PROFILES[name].warm_up),
         "prompt": prompt,
         "decode": workload.decode,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,8 +48,14 @@ def host_buffer_type(pinned: bool) -> int:
 
 @contextmanager
 def load(
-    path: Path, placement: str, mmap: bool, repack: bool = True, mtp: bool = False
+    path: Path,
+    placement: str,
+    mmap: bool,
+    repack: bool = True,
+    mtp: bool = False,
+    on_gpu: Sequence[str] = (),
 ) -> Iterator[Any]:
+    """`on_gpu` names the expert tensors that "host-experts" leaves on the card."""
     lc.llama_log_set(log_errors_only, None)
     lc.llama_backend_init()
     params = lc.llama_model_default_params()
@@ -58,7 +65,9 @@ def load(
         params.lazy_mode = lc.LLAMA_LAZY_MODE_ON
     if placement == "host-experts":
         # Scales and biases stay on the card: on the host, each would split the graph once more.
-        overrides = (Override * 2)((rb"\.ffn_.*_exps\.weight", host_buffer_type(pinned=not mmap)))
+        others = "".join(f"(?!{re.escape(name)})" for name in on_gpu)
+        pattern = rf"^{others}.*\.ffn_.*_exps\.weight".encode()
+        overrides = (Override * 2)((pattern, host_buffer_type(pinned=not mmap)))
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     model = lc.llama_model_load_from_file(bytes(path), params)
     if not model:
