@@ -12,12 +12,12 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.model_file.shards import draft_files
 from moe_engine.models.base import Model
 from moe_engine.models.draft_file import build_with_draft_file
-from moe_engine.planning.hardware import Hardware, StatedHardware, find_hardware
+from moe_engine.planning.hardware import Hardware, StatedHardware, find_hardware, folder_rate
 from moe_engine.planning.placement import Placement, place
 from moe_engine.planning.speed import Speed, estimate
 from moe_engine.protocol import EngineSettings
 
-__all__ = ["Forecast", "StatedHardware", "check_fits", "make_forecast"]
+__all__ = ["Forecast", "StatedHardware", "check_fits", "folder_rate", "make_forecast"]
 
 ANY_CARD = CardMemory(1 << 40)
 # From a model's trained context to the bytes that the gateway may take beyond its size at start.

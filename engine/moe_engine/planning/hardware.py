@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +29,7 @@ from moe_engine.runner.memory_plan import AUTO_HEADROOM
 LAPTOP = {"disk": 3e9, "ram": 40e9, "bus": 12e9, "vram": 192e9}
 VRAM_RATE_PER_MULTIPROCESSOR = 11e9  # GeForce cards have 8 to 13 GB/s for each
 MOST_MULTIPROCESSORS = 132  # that are inferred from that
+DISK_PROBE_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,21 @@ def find_hardware(
         with contextlib.suppress(_native.ReadError):
             hardware.learn("measured", disk=bandwidth.disk_rate(model, reads=200))
     return hardware
+
+
+def folder_rate(folder: Path) -> float | None:
+    """How fast a model would be read from this folder, by a file that is written for the purpose.
+    None if that cannot be written or read."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as file:
+            for _ in range(DISK_PROBE_BYTES // MIB):
+                file.write(os.urandom(MIB))  # which no file system can compress
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return bandwidth.disk_rate(Path(file.name), reads=200)
+    except (OSError, _native.ReadError):
+        return None
 
 
 def _card_speed(hardware: Hardware, stated: StatedHardware, limit: int | None) -> CardSpeed:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,7 @@ def pull(
             if lacking := {} if model_only else repository.projector_for(copy, first):
                 beside = hub.pull_beside(lacking, folder / first, folder)
             return _report_copy(copy.name, copy.origin, copy.path, beside, as_json)
-        model = hub.pull(files, folder, _say_speed)
+        model = hub.pull(files, folder, partial(_say_speed, folder))
         if not model_only:
             beside = hub.pull_beside(repository.companions(model), model, folder)
     if as_json:
@@ -57,14 +58,14 @@ def pull(
     print(printable(f"Serve it with: {shlex.join(['moe-gateway', '--model', str(model)])}"))
 
 
-def _say_speed(headers: Path, nbytes: int) -> None:
+def _say_speed(folder: Path, headers: Path, nbytes: int) -> None:
     """The download goes on whatever this says, since the model may be for another machine."""
     if nbytes < WORTH_A_FORECAST_BYTES:
         return
     from moe_gateway.ctl.plan.command import expected_speed
 
     try:
-        outlook = f"On this machine, expect {expected_speed(headers)}"
+        outlook = f"On this machine, expect {expected_speed(headers, folder)}"
     except UserError as error:
         outlook = f"It would not start here: {str(error).replace(f'{headers.parent}/', '')}"
     size = f"This download is {format_size(nbytes)}."

@@ -189,27 +189,27 @@ def _complete(
     work = folder / f".{next(iter(files.values())).sha256[:16]}.partial"
     if missing := {url: file for url, file in files.items() if not _is_present(file, place)}:
         needed = sum(bytes_left(file, work) for file in missing.values())
+        _check_space(folder, needed)
         if is_model and needed >= WORTH_CHECKING_BYTES and not work.exists():
             with tempfile.TemporaryDirectory() as headers:
                 first = fetch_headers(files, Path(headers))
                 if preview:
                     preview(first, needed)
-        _download(missing, needed, work)
+        work.mkdir(exist_ok=True)
+        for url, file in missing.items():
+            fetch(url, file, work, hub.get_token())
         place.mkdir(exist_ok=True)
         for file in missing.values():
             (work / file.name).rename(place / file.name)
     shutil.rmtree(work, ignore_errors=True)
 
 
-def _download(missing: Listing, needed: int, work: Path) -> None:
-    if (free := shutil.disk_usage(work.parent).free) < needed:
+def _check_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
         raise UserError(
-            f"the model needs {format_size(needed)} in {work.parent}, which has "
+            f"the model needs {format_size(needed)} in {folder}, which has "
             f"{format_size(free)} free; make room, or choose another folder with --to"
         )
-    work.mkdir(exist_ok=True)
-    for url, file in missing.items():
-        fetch(url, file, work, hub.get_token())
 
 
 def _is_present(file: RemoteFile, folder: Path) -> bool:

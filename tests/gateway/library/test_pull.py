@@ -115,6 +115,7 @@ def test_a_large_model_that_cannot_be_served_is_refused_early(hub, ctl, tiny_mod
 @pytest.mark.slow
 def test_a_huge_download_starts_with_the_speed_to_expect(hub, ctl, tiny_model, monkeypatch):
     said = []
+    monkeypatch.setattr("moe_engine.planning.hardware.DISK_PROBE_BYTES", 2 << 20)
     monkeypatch.setattr("moe_gateway.library.hub.WORTH_CHECKING_BYTES", 1 << 20)
     monkeypatch.setattr("moe_gateway.ctl.pull.WORTH_A_FORECAST_BYTES", 1 << 20)
     monkeypatch.setattr(
@@ -125,7 +126,8 @@ def test_a_huge_download_starts_with_the_speed_to_expect(hub, ctl, tiny_model, m
     hub.repositories["unsloth/DeepSeek-V4.1-Flash-1017-GGUF"] = files
     ctl("pull", "deepseek-v4.1")
     text, kept_by_then = said[0]
-    assert "On this machine, expect about " in text and " tok/s in prompts" in text
+    assert "On this machine, expect about " in text and " in prompts, as its disk reads " in text
+    assert not list(folders.models_dir().glob(".probe-*"))
     assert (kept_by_then, kept()) == ([], [name])
 
 

@@ -72,14 +72,19 @@ def plan(
         print(*map(printable, report.lines(described)), sep="\n")
 
 
-def expected_speed(path: Path) -> str:
-    """The plan for this machine and its config, in a few words."""
-    from moe_engine.planning.forecast import StatedHardware
+def expected_speed(path: Path, folder: Path) -> str:
+    """The plan for this machine and its config, in a few words, for a model that will lie in
+    `folder`. `path` needs only its headers."""
+    from moe_engine.planning.forecast import StatedHardware, folder_rate
     from moe_gateway.config.sources import load_settings
     from moe_gateway.ctl.plan import report
 
     settings = load_settings(None, [Assignment("model.path", str(path), "--model")])
-    return report.speeds(_described(settings, path, StatedHardware()))
+    rate = folder_rate(folder)
+    described = _described(settings, path, StatedHardware(rates={"disk": rate} if rate else {}))
+    disk = f"{described['rates']['disk']['bytes_s'] / 1e9:,.2f} GB/s"
+    premise = f"as its disk reads {disk}" if rate else f"if its disk reads {disk}"
+    return f"{report.speeds(described)}, {premise}"
 
 
 def _described(settings: "Settings", path: Path, stated: "StatedHardware") -> dict[str, Any]:
