@@ -19,6 +19,7 @@ class Presets:
 _LLAMA_SERVER = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _GPT_OSS = Sampling(temperature=1.0, top_p=1.0)  # from OpenAI's README
 _GEMMA4 = Sampling(temperature=1.0, top_k=64, top_p=0.95)  # as its files state
+_DEEPSEEK4 = Sampling(temperature=1.0, top_p=0.95)  # DeepSeek's advice for agents
 _GLM45 = Sampling(temperature=0.6, top_p=0.95)  # the defaults of Z.ai's API
 _GLM47_TOOLS = Sampling(temperature=0.7, top_p=1.0)  # Z.ai's advice for calling tools
 
@@ -35,7 +36,9 @@ _STOCK_RECIPES = {
     "qwen35": (_QWEN_GENERAL, _QWEN_PRECISE),
     "qwen35moe": (_QWEN_GENERAL, _QWEN_PRECISE),
     "qwen4exp": (_QWEN_GENERAL, _QWEN_PRECISE),
-    "deepseek2": (Sampling(temperature=1.0), Sampling(temperature=1.0, top_p=0.95)),
+    **dict.fromkeys(
+        ("deepseek2", "deepseek4", "deepseek41"), (Sampling(temperature=1.0), _DEEPSEEK4)
+    ),
     "qwen3next": (_QWEN_PRECISE, _QWEN_INSTRUCT),
     "qwen3moe": (_QWEN_PRECISE, _QWEN_INSTRUCT),
 }
@@ -73,6 +76,8 @@ def presets_for(file: GgufFile, template: str) -> Presets:
             return Presets(_GLM45, _GLM45)
         case "deepseek2" if file.metadata.get("tokenizer.ggml.pre") == "glm4":
             return Presets(_GLM47_TOOLS, _GLM47_TOOLS)
+        case "deepseek4" | "deepseek41":
+            return Presets(_DEEPSEEK4, _DEEPSEEK4)
         case "gemma4":
             return Presets(_GEMMA4, _GEMMA4)
     return Presets(recipe or _LLAMA_SERVER, recipe or _LLAMA_SERVER)

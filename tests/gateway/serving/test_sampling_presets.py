@@ -95,6 +95,8 @@ GENERAL = Sampling(temperature=1.0, top_p=0.95, top_k=20)
         ("qwen4exp", "Qwen4-35B-A3B", stock(1.0, 0.95), GENERAL, NOT_THINKING),
         ("glm4moe", "", {}, Sampling(temperature=0.6, top_p=0.95), None),
         ("deepseek2", "", {"temp": 1.0}, Sampling(temperature=0.7, top_p=1.0), None),
+        ("deepseek4", "", {"temp": 1.0, "top_p": 1.0}, Sampling(temperature=1.0, top_p=0.95), None),
+        ("deepseek41", "", {}, Sampling(temperature=1.0, top_p=0.95), None),
         ("gemma4", "", {}, Sampling(temperature=1.0, top_p=0.95, top_k=64), None),
     ],
 )
