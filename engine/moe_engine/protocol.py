@@ -108,8 +108,8 @@ class ReasoningSpec(Record, frozen=True, kw_only=True):
     end_text: str
     budget: int | None = None  # tokens
     closing: list[int] = []  # forced once the budget is spent; they spell `end_text`
-    call_start_token: int | None = None  # models also call tools without ending their reasoning
-    call_end_token: int | None = None
+    call_starts: list[str] = []  # models also call tools without ending their reasoning
+    call_end: str = ""
 
 
 class Owner(Record, frozen=True, kw_only=True):

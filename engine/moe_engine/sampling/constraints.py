@@ -56,6 +56,7 @@ class Constraints:
     """
 
     def __init__(self, request: Generate, vocabulary: Vocabulary, grammar: Grammar | None) -> None:
+        self._vocabulary = vocabulary
         self._end_tokens = vocabulary.end_tokens
         # A grammar decides for itself where the reply ends, and may allow nothing else there.
         self.banned = tuple(sorted(self._end_tokens)) if request.ignore_eos and not grammar else ()
@@ -93,7 +94,7 @@ class Constraints:
         reasoning = self._reasoning
         if token not in self._end_tokens or self._forced or self._closing or not reasoning:
             return token
-        if reasoning.is_cut_short_by(token):
+        if reasoning.is_cut_short_by(self._vocabulary.piece(token).decode(errors="replace")):
             self._closing.extend(reasoning.settings.closing)
         return self._closing[0] if self._closing else token
 

@@ -8,6 +8,7 @@ from moe_engine.protocol import ReasoningSpec
 
 _MAX_QUOTED_CHARS = 72  # between the end's tag and the backtick that shows it to be quoted
 _MAX_STRING_CHARS = 64  # from a string's opening quote to the end's tag inside it
+_MAX_TAG_CHARS = 64
 _OPEN_STRING = re.compile(r"""(?:^|[\s(\[{=,:])[rfb]?(["'])(?:(?!\1).)*\Z""")
 
 
@@ -49,9 +50,9 @@ class ReasoningTracker:
         budget = self.settings.budget
         return self.inside and not self._in_call and budget is not None and self._count >= budget
 
-    def is_cut_short_by(self, end_token: int) -> bool:
-        """Whether ending the reply here would leave it with neither an answer nor a call."""
-        calls = self._in_call or self.after_call or end_token == self.settings.call_end_token
+    def is_cut_short_by(self, end_token: str) -> bool:
+        """Whether ending the reply so would leave it with neither an answer nor a call."""
+        calls = self._in_call or self.after_call or end_token == self.settings.call_end
         return self.inside and not calls
 
     def accept(self, token: int, text: str) -> bool:
@@ -74,18 +75,13 @@ class ReasoningTracker:
             self.inside = token == self.opener
             self._may_open &= text.isspace()
             return self.inside
-        closes_call = self._in_call and token == self.settings.call_end_token
-        self.after_call = closes_call or (self.after_call and text.isspace())
-        if token == self.settings.call_start_token and self._tail.endswith("\n"):
-            self._in_call = True
-        elif token == self.settings.call_end_token:
-            self._in_call = False
+        self._follow_calls(text)
         self._count += 1
         self._may_open = False
         end = self.settings.end_text
         recent = self._tail + text
         self.inside = end not in recent
-        self._tail = recent[-len(end) :] if self.inside else ""
+        self._tail = recent[-_MAX_TAG_CHARS:] if self.inside else ""
         _, line_break, line = text.rpartition("\n")
         self._backticks = line.count("`") + (0 if line_break else self._backticks)
         self._line = (line if line_break else self._line + line)[-_MAX_STRING_CHARS - len(end) :]
@@ -96,3 +92,17 @@ class ReasoningTracker:
         elif self._line.endswith(end):
             self._closing_quote = open_quote(self._line.removesuffix(end))
         return True
+
+    def _follow_calls(self, text: str) -> None:
+        """Goes by the text, since a call's tags need not be tokens."""
+        recent = self._tail + text
+
+        def completes(tag: str) -> bool:
+            return tag in recent[-(len(text) + len(tag) - 1) :]
+
+        self.after_call &= text.isspace()
+        if any(completes(f"\n{start}") for start in self.settings.call_starts):
+            self._in_call = True
+        elif self._in_call and completes(self.settings.call_end):
+            self._in_call = False
+            self.after_call = recent.rstrip().endswith(self.settings.call_end)

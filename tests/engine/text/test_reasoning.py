@@ -8,14 +8,15 @@ from tests.support.replies.harmony import ANALYSIS, FINAL, NEXT
 from tests.support.replies.vocabularies import small_vocabulary
 
 TAGS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
-BENCH = Bench(small_vocabulary(control=TAGS))
+BENCH = Bench(small_vocabulary(control=[*TAGS, "｜DSML｜"]))
 CLOSING = "\n</think>\n\n"
 CALL = "\n<tool_call>\n<function=ls>\n</function>\n"
 
 
-def written(script, format="qwen-xml", thinking=True, **fields):
+def written(script, format="qwen-xml", thinking=True, budget=None, **fields):
     """What the reply holds when a model samples the script."""
-    guidance = guide(FORMATS[format], BENCH.tokenizer, Demands([Tool("ls", {})]), thinking)
+    demands = Demands([Tool("ls", {})], reasoning_budget=budget)
+    guidance = guide(FORMATS[format], BENCH.tokenizer, demands, thinking)
     constraints = BENCH.start(reasoning=guidance.reasoning, **fields)
     sampled = BENCH.tokenizer.encode(script, special=True)
     tokens = []
@@ -45,6 +46,15 @@ def test_an_end_token_inside_reasoning_closes_it():
 )
 def test_it_ends_a_reply_that_has_an_answer_or_a_call(format, reply):
     assert written(f"{reply}more", format, thinking=format != "harmony") == reply
+
+
+@pytest.mark.parametrize("format", ["qwen-xml", "hermes-json", "glm-xml", "dsml", "dsml-v4"])
+def test_calls_in_the_reasoning_put_off_its_budget_and_may_end_the_reply(format):
+    calls = "Hm\n" + FORMATS[format].render_calls([("ls", {"path": "a"})])
+    closing = FORMATS[format].answer_opening(thinking=True)
+    assert written(f"{calls}\n<|im_end|>more", format) == f"{calls}\n<|im_end|>"
+    assert written(f"{calls} No<|im_end|>!", format) == f"{calls} No{closing}!"
+    assert written(f"{calls}!", format, budget=20) == f"{calls}{closing}!"
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from moe_gateway.replies import Tool, ToolCall, detect_format
+from moe_gateway.replies import FORMATS, Tool, ToolCall, detect_format
 from tests.support.gateway.harness import xml_call
+from tests.support.replies.parsing import parse
 
 TOOLS = [
     Tool(name, {"type": "object", "properties": {key: {"type": "string"}}})
@@ -42,3 +43,10 @@ def test_prose_between_calls_changes_neither(cut_off):
     calls = xml_call("write", content="a"), xml_call("bash", command="b")
     found = calls_in("\nThen </parameter> it is.\n".join(calls), cut_off)
     assert found == [("write", {"content": "a"}), ("bash", {"command": "b"})]
+
+
+def test_a_value_is_not_cut_where_a_closer_and_a_call_follow_each_other_in_it():
+    glm = FORMATS["glm-xml"]
+    content = f"a</arg_value>{glm.render_calls([('bash', {'command': 'ls'})])} b"
+    output = glm.render_calls([("write", {"content": content})])
+    assert parse("glm-xml", TOOLS, [output])["tool_calls"] == []

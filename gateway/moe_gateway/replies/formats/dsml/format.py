@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from moe_gateway.conversation import Message
 from moe_gateway.replies.calls import Calls
 from moe_gateway.replies.formats.bare_values import as_text
 from moe_gateway.replies.formats.base import NamedArguments
@@ -46,6 +47,18 @@ class Dsml(TaggedFormat):
 
     def around_reasoning(self, thinking: bool) -> tuple[str, str]:
         return "" if thinking else self.tags.think_start, self.tags.think_end
+
+    def fit_turns(self, messages: list[Message]) -> list[Message]:
+        """Puts an empty message from the user wherever the assistant would speak unasked. V4.1's
+        template writes the token that starts the assistant's turn only after another's turn."""
+        fitted: list[Message] = []
+        for message in [*messages, Message("assistant")]:  # the last stands for the reply
+            roles = [earlier.role for earlier in fitted[-2:]]
+            is_unasked = roles in ([], ["system"]) or roles[-1] == "assistant"
+            if message.role == "assistant" and is_unasked:
+                fitted.append(Message("user"))
+            fitted.append(message)
+        return fitted[:-1]
 
     def fit_variables(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"drop_thinking": not variables.get("preserve_thinking"), **variables}

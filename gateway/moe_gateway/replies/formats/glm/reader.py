@@ -14,6 +14,7 @@ from moe_gateway.replies.formats.tagged.tags import CALL_END, CALL_START, Tags
 from moe_gateway.replies.scanner import Ambiguous, Broken, Scanner, Unbounded, Wait
 
 _NO_TAG = re.compile(r"[^<]*")
+_VALUE_TAG = re.compile(f"{VALUE}|{VALUE_END}")
 
 
 class PairReader(RawReader):
@@ -94,4 +95,11 @@ class PairReader(RawReader):
         return (yield from self._scanner.sees(tag, at))
 
     def _has_stray_closer(self) -> Wait[bool]:
-        return self._closes_unopened(VALUE, VALUE_END)
+        at = depth = 0
+        while depth >= 0:
+            tag, at = yield from self._scanner.find(_VALUE_TAG, at)
+            if not tag:
+                return False
+            depth += 1 if tag == VALUE else -1
+            at += len(tag)
+        return True

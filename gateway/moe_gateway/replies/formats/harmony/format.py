@@ -59,7 +59,7 @@ class Harmony(ReplyFormat):
             start_text=f"{CHANNEL}analysis{MESSAGE}",
             end_text=END,
             closing=tokenizer.encode(END, special=True),
-            call_end_token=tokenizer.vocabulary.special.get(CALL),
+            call_end=CALL,
         )
 
     def render_calls(self, calls: Sequence[NamedArguments]) -> str:

@@ -50,8 +50,8 @@ class TaggedFormat(ReplyFormat):
             start_token=special.get(tags.think_start),
             end_text=tags.think_end,
             closing=tokenizer.encode(self.answer_opening(thinking=True), special=True),
-            call_start_token=special.get(tags.call_start) if may_call else None,
-            call_end_token=special.get(tags.call_end),
+            call_starts=list(tags.markers) if may_call else [],
+            call_end=tags.list_end or tags.call_end,
         )
 
     def call_tokens(self, special: Mapping[str, int]) -> list[int]:

@@ -32,18 +32,6 @@ class RawReader(CallReader):
     def _has_stray_closer(self) -> Wait[bool]:
         """Whether the rest of the reply closes a value that it has not opened."""
 
-    def _closes_unopened(self, opener: str, closer: str) -> Wait[bool]:
-        """`_has_stray_closer`, for values between these two tags."""
-        either = re.compile(f"{re.escape(opener)}|{re.escape(closer)}")
-        at = depth = 0
-        while depth >= 0:
-            tag, at = yield from self._scanner.find(either, at)
-            if not tag:
-                return False
-            depth += 1 if tag == opener else -1
-            at += len(tag)
-        return True
-
     def _word(self, stops: str) -> Wait[str]:
         """Reads a name or a key, up to one of these characters."""
         for size in range(_MAX_NAME_CHARS):
@@ -62,10 +50,14 @@ class RawReader(CallReader):
 
     def _finish(self, name: str, members: Members, mended: bool) -> Wait[None]:
         """Reads the call's closer, and adds the call."""
+        closed = yield from self._scanner.skip(self._tags.call_end)
+        yield from self._add(name, members, closed, recovered=mended)
+
+    def _add(self, name: str, members: Members, closed: bool, recovered: bool) -> Wait[None]:
+        """Adds the call that ends at the cursor. Unless it is `closed`, no prose may follow it."""
         scanner = self._scanner
-        closed = yield from scanner.skip(self._tags.call_end)
         end = scanner.position
-        recovered = mended or not closed
+        recovered |= not closed
         try:
             prose_follows = yield from self._prose_follows()
         except CutOff:
@@ -73,7 +65,8 @@ class RawReader(CallReader):
         if prose_follows and not closed:
             raise Unbounded
         # A draft counts only if the reply ends, so it needs no search.
-        if prose_follows and not self._calls.drafting and not self._rest_is_balanced:
+        in_doubt = prose_follows or not closed
+        if in_doubt and not self._calls.drafting and not self._rest_is_balanced:
             try:
                 if (yield from self._has_stray_closer()):
                     raise Unbounded

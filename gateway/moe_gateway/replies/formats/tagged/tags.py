@@ -15,7 +15,8 @@ class Tags:
     think_end: str = "</think>"
     call_start: str = CALL_START
     call_end: str = CALL_END
-    list_start: str = ""  # opens all calls at once, in a template that has no tags around each
+    list_start: str = ""  # opens all calls at once
+    list_end: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:

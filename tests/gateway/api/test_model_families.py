@@ -1,4 +1,4 @@
-"""GLM and Gemma 4 through the APIs, under small templates and under the publishers' own."""
+"""GLM, Gemma 4 and DeepSeek through the APIs, under small templates and the publishers' own."""
 
 import json
 import re
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from moe_gateway.replies import FORMATS
 from standins.blueprint import Blueprint
-from standins.vocab import GLM_SPECIALS, made_up_gemma_vocab, made_up_vocab
+from standins.vocab import DEEPSEEK_SPECIALS, GLM_SPECIALS, made_up_gemma_vocab, made_up_vocab
 from standins.writer import write_header
 from tests.support.gateway.clients import TURNS, made_up_requests, recorded_requests
 from tests.support.gateway.harness import CHAT, HELLO, MESSAGES, RESPONSES, Gateway
@@ -32,12 +33,20 @@ class Family:
 
 GLM = "</think>", GLM_CALL, ("<|user|>", "<|observation|>")
 GEMMA = "<|channel>thought\n", "\n<channel|>", GEMMA_CALL, ("<turn|>", "<|tool_response>")
+EOS = "<｜end▁of▁sentence｜>"
+DSML, DSML_V4 = (
+    ("", "</think>", "\n\n" + FORMATS[name].render_calls([("write", {"path": "a"})]), (EOS, EOS))
+    for name in ("dsml", "dsml-v4")
+)
 FAMILIES = {
     "small glm": Family("glm", "", *GLM),
     "air": Family("glm-4.5", "\n<think>", *GLM),
     "flash": Family("glm-4.7-flash", "", *GLM),
     "small gemma": Family("gemma4", *GEMMA),
     "gemma": Family("gemma-4", *GEMMA),
+    "small deepseek": Family("deepseek", *DSML),
+    "v4": Family("deepseek-v4-flash-0731", *DSML_V4),
+    "v4.1": Family("deepseek-v4.1-flash-1017", *DSML),
 }
 
 
@@ -50,6 +59,9 @@ def running(request, tmp_path_factory):
     if family.call == GEMMA_CALL:
         vocab = made_up_gemma_vocab(3000)
         fields = vocab.fields("gemma4", "<bos>", "<eos>")
+    elif EOS in family.ends:
+        vocab = made_up_vocab(3000, 2900, DEEPSEEK_SPECIALS)
+        fields = vocab.fields("joyai-llm", DEEPSEEK_SPECIALS[0], EOS)
     else:
         vocab = made_up_vocab(3000, 2900, GLM_SPECIALS)
         fields = vocab.fields("glm4", "[gMASK]", "<|endoftext|>")
@@ -106,9 +118,9 @@ def test_each_prompt_continues_the_last_and_its_reply(gateway, mode):
             del turn["reasoning_content"]
         calls = turn.get("tool_calls") or ()
         assert len(calls) == text.count(call)
-        results = [say("tool", "result", tool_call_id=made["id"]) for made in calls]
+        results = [say("tool", "w9", tool_call_id=made["id"]) for made in calls]
         messages += [turn, *(results or [say("user", "More")])]
-    assert gateway.prompt.count("result") == 4
+    assert gateway.prompt.count("w9") == 4
 
 
 def test_a_turn_beside_a_sampled_one_is_not_lost(gateway):
@@ -116,6 +128,16 @@ def test_a_turn_beside_a_sampled_one_is_not_lost(gateway):
     turn = message(gateway, messages=start)
     message(gateway, messages=[*start, turn, say("assistant", "w1"), say("user", "w2")])
     assert gateway.prompt.index("Hello!") < gateway.prompt.index("w1") < gateway.prompt.index("w2")
+
+
+def test_the_assistant_may_speak_first_twice_and_last(gateway):
+    turns = [say("assistant", "w1"), *HELLO, say("assistant", "w2"), say("assistant", "w3")]
+    message(gateway, messages=HELLO)
+    opening = re.split(r"Hi(?:<turn\|>\n)?", gateway.prompt)[-1]
+    message(gateway, messages=[say("system", "Be brief."), *turns])
+    assert re.findall(r"w\d", gateway.prompt) == ["w1", "w2", "w3"]
+    assert gateway.prompt.endswith(opening)
+    assert gateway.prompt.count("<｜Assistant｜>") in (0, 4)
 
 
 def test_a_foreign_history_is_shown_in_order_and_the_model_goes_on(gateway):
@@ -145,7 +167,7 @@ def test_the_system_prompt_gets_a_checkpoint(gateway):
     tokens = gateway.request["prompt"]
     asked = ({"tokens": tokens[at:]} for at in gateway.request["snapshots"])
     rests = [gateway.http.post("/detokenize", json=body).json()["content"] for body in asked]
-    assert any(rest.startswith(("<|user|>", "<|turn>user\n")) for rest in rests)
+    assert any(rest.startswith(("<|user|>", "<|turn>user\n", "<｜User｜>")) for rest in rests)
 
 
 def test_only_the_template_makes_special_tokens(gateway):
