@@ -165,6 +165,12 @@ static void bind_prefetcher(nb::module_& m) {
             },
             "layer"_a, "weights"_a, "format"_a, "rows"_a, "width"_a, "bias"_a, "score"_a,
             "choice_bias"_a)
+        .def(
+            "set_input_factors",
+            [](Prefetcher& prefetcher, int layer, u64 factors) {
+                prefetcher.set_input_factors(layer, at(factors));
+            },
+            "layer"_a, "factors"_a)
         .def_rw("depth", &Prefetcher::depth)
         .def_ro("guesses", &Prefetcher::guesses)
         .def_ro("right", &Prefetcher::right)

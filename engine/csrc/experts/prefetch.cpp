@@ -60,7 +60,9 @@ std::vector<int> Prefetcher::guess(int layer) {
         products.push_back({routers_[next]->weights, &logits_[layers.size() * each]});
         layers.push_back(next);
     }
-    if (!layers.empty()) cpu_.linear(input_.data(), rows_, products);
+    if (layers.empty()) return experts;
+    undo_norm_weights(layer);
+    cpu_.linear(input_.data(), rows_, products);
     for (size_t i = 0; i < layers.size(); i++) {
         const int distance = layers[i] - layer;
         std::vector<int> found = missing_choices(layers[i], products[i].out, distance);
@@ -68,6 +70,14 @@ std::vector<int> Prefetcher::guess(int layer) {
         experts.insert(experts.end(), found.begin(), found.end());
     }
     return experts;
+}
+
+void Prefetcher::undo_norm_weights(int layer) {
+    const auto found = input_factors_.find(layer);
+    if (found == input_factors_.end()) return;
+    const size_t hidden = input_.size() / rows_;
+    for (size_t row = 0; row < input_.size(); row += hidden)
+        for (size_t i = 0; i < hidden; i++) input_[row + i] *= found->second[i];
 }
 
 bool Prefetcher::lacks_experts(int layer) const {

@@ -1,6 +1,7 @@
 // Guesses a decode step's next experts, by running the next layers' routers on this layer's input,
 // and has those that are on disk read meanwhile. It changes no result.
 #pragma once
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,9 @@ public:
 
     // Its weights must stay in RAM. A layer without a router gets no guesses.
     void set_router(int layer, Matrix weights, Scoring scoring);
+    // Factors that take a layer's norm weights out of its input again, for routers that have their
+    // own folded in. They must stay in RAM too.
+    void set_input_factors(int layer, const float* factors) { input_factors_[layer] = factors; }
 
     void note_input(const float* u, int rows, int hidden);  // copies it
     // Call this while the experts that the layer chose are held, since it may evict any others.
@@ -33,6 +37,7 @@ private:
     };
     void judge(int layer, const std::vector<int>& chosen);
     std::vector<int> guess(int layer);
+    void undo_norm_weights(int layer);
     bool is_spoiling() const { return kept_share < 1 || wrong_share > 0; }
     bool lacks_experts(int layer) const;
     std::vector<int> missing_choices(int layer, const float* logits, int distance) const;
@@ -42,6 +47,7 @@ private:
     ExpertStore& store_;
     const int used_;
     std::vector<std::optional<Router>> routers_;  // by layer
+    std::map<int, const float*> input_factors_;   // likewise
     std::vector<float> input_, logits_;
     int rows_ = 0;
     std::vector<int> open_;  // guesses whose layers have not come yet

@@ -10,6 +10,9 @@ from moe_engine.models.feed_forward import ExpertsSpec, dense_matrices
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Tensor
 
+EXPERTS_NORM = "pre_ffw_norm_2.weight"
+ROUTER_NORM = "ffn_gate_inp.scale"
+
 
 @dataclass(frozen=True)
 class ParallelSpec(ExpertsSpec):
@@ -25,10 +28,10 @@ class ParallelSpec(ExpertsSpec):
         expert_layer = builder.add_expert_layer(layer, experts)
         connection = builder.residual.connection(layer, "ffn", self.norm)
         *dense_inputs, down = dense_matrices(builder, layer, self.shared_width)
-        before_experts = w.floats(f"{name}.pre_ffw_norm_2.weight", hidden)
+        before_experts = w.floats(f"{name}.{EXPERTS_NORM}", hidden)
         after_dense = w.floats(f"{name}.post_ffw_norm_1.weight", hidden)
         after_experts = w.floats(f"{name}.post_ffw_norm_2.weight", hidden)
-        before_router = w.derived(f"{name}.ffn_gate_inp.scale", hidden, lambda s: s * hidden**-0.5)
+        before_router = w.derived(f"{name}.{ROUTER_NORM}", hidden, lambda s: s * hidden**-0.5)
         router = w.matrix(f"{name}.ffn_gate_inp.weight", count, hidden)
         scoring = self.router.scoring(builder, layer)
 

@@ -16,6 +16,7 @@ HIT_CURVES = {
     "deepseek2": ((0, 5, 12.5, 25, 37.5, 50, 65, 80, 100), (0, 27, 46, 65, 77, 85, 92, 96, 100)),
     "granitemoe": ((0, 10.3, 20.8, 41.5, 62.3, 83, 100), (0, 21.5, 40.1, 68.7, 88.7, 98, 100)),
 }
+HIT_CURVES["gemma4"] = HIT_CURVES["glm4moe"]  # 8 of 128 experts too
 EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be written back to leave
 
 # The card, fitted to the Qwen3.6 stand-in on an H200: on 16 multiprocessors for the work that one

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,7 @@ from moe_engine.memory.base import MIB, round_up
 from moe_engine.model_file.formats import Q8_0
 from moe_engine.models.base import Model
 from moe_engine.models.feed_forward import Router
+from moe_engine.models.parallel_feed_forward import EXPERTS_NORM, ROUTER_NORM, ParallelSpec
 from moe_engine.models.token_routing import ListedExpertsSpec
 from moe_engine.models.weights import ALIGNMENT, read_floats
 
@@ -19,40 +22,55 @@ from moe_engine.models.weights import ALIGNMENT, read_floats
 GPU_DEPTH = 5
 CPU_DEPTH = 1
 
+Floats = NDArray[np.float32]
+
 
 def routers_bytes(model: Model) -> int:
-    return round_up(sum(_router_bytes(model, router) for router in _routers(model).values()), MIB)
+    routers = sum(_router_bytes(model, router) for router in _routers(model).values())
+    own_norms = sum(isinstance(spec, ParallelSpec) for spec in model.config.expert_specs)
+    return round_up(routers + own_norms * round_up(4 * model.hidden, ALIGNMENT), MIB)
 
 
 def enable_prefetch(model: Model, experts: HostExperts, ram: Arena, depth: int) -> None:
-    """Loads the routers as Q8_0: that is exact enough for a guess, and each layer reads several."""
+    """Loads the routers as Q8_0: that is exact enough for a guess, and each layer reads several.
+
+    They meet the input of an earlier layer's experts. Where routers have a norm to themselves, its
+    weights are folded in, and those of the experts' norm are divided out of that input."""
     nbytes = ram.memory.rounded(routers_bytes(model))
     ram.reserve("prefetch", nbytes)
     address = ram.memory.allocate_unmapped(nbytes).address
     prefetcher = experts.compute.prefetcher
+    routers = _routers(model)
 
-    def store(name: str, as_q8_0: bool = False) -> int:
-        """The tensor's address, or 0 if the file has none."""
+    def read(name: str) -> Floats:
+        return read_floats(experts.disk, experts.cpu, model.file.tensors[name])
+
+    def store(values: NDArray[Any]) -> int:
         nonlocal address
-        if name not in model.file.tensors:
-            return 0
-        values = read_floats(experts.disk, experts.cpu, model.file.tensors[name])
-        stored = _as_q8_0(values) if as_q8_0 else values
-        ram.memory.write(start := address, stored)
-        address += round_up(stored.nbytes, ALIGNMENT)
+        ram.memory.write(start := address, values)
+        address += round_up(values.nbytes, ALIGNMENT)
         return start
 
-    for layer, router in _routers(model).items():
+    for layer, spec in enumerate(model.config.expert_specs):
         block = f"blk.{model.experts.numbering.model_layers[layer]}"
+        has_own_norm = isinstance(spec, ParallelSpec)
+        if has_own_norm:
+            prefetcher.set_input_factors(layer, store(_inverses(read(f"{block}.{EXPERTS_NORM}"))))
+        if not (router := routers.get(layer)):
+            continue
+        weights = read(f"{block}.ffn_gate_inp.weight")
+        if has_own_norm:
+            weights *= read(f"{block}.{ROUTER_NORM}")
+        bias = f"{block}.ffn_gate_inp.bias"
         prefetcher.set_router(
             layer=layer,
-            weights=store(f"{block}.ffn_gate_inp.weight", as_q8_0=True),
+            weights=store(_as_q8_0(weights)),
             format=Q8_0.id,
             rows=router.experts,
             width=model.hidden,
-            bias=store(f"{block}.ffn_gate_inp.bias"),
+            bias=store(read(bias)) if bias in model.file.tensors else 0,
             score=router.score.value,
-            choice_bias=store(f"{block}.exp_probs_b.bias") if router.choice_bias else 0,
+            choice_bias=store(read(f"{block}.exp_probs_b.bias")) if router.choice_bias else 0,
         )
     prefetcher.depth = depth
 
@@ -73,7 +91,14 @@ def _router_bytes(model: Model, router: Router) -> int:
     return sum(round_up(router.experts * size, ALIGNMENT) for size in sizes)
 
 
-def _as_q8_0(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+def _inverses(weights: Floats) -> Floats:
+    """What a weight of 0 has erased stays 0."""
+    inverses = np.zeros_like(weights)
+    np.divide(1, weights, out=inverses, where=np.abs(weights) > 1e-20)
+    return inverses
+
+
+def _as_q8_0(values: Floats) -> NDArray[np.uint8]:
     groups = values.reshape(-1, 32)
     with np.errstate(all="ignore"):  # damaged weights only spoil the guesses
         scales = np.abs(groups).max(axis=1, keepdims=True) / 127

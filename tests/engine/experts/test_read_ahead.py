@@ -18,6 +18,7 @@ from moe_engine.sampling.sampler import Draw
 from standins import qwen
 from standins.writer import write_standin
 from tests.support.engine.driver import feed, running
+from tests.support.engine.edited_weights import edited
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.small_models import HYBRID
 from tests.support.paths import ROOT, SUPPORT
@@ -253,6 +254,22 @@ def test_right_guesses_are_there_before_their_layer_begins(path, small, depth):
         assert there[1] == [4] * depth + [0] * (LAYERS - 1 - depth)
         assert store.hits.disk == 4 * LAYERS
         assert prefetcher.right >= 0.7 * 4 * (LAYERS - 1) if depth else not prefetcher.guesses
+
+
+def test_guesses_follow_a_router_that_has_a_norm_to_itself(tiny_model, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def uneven_norms(name, data):
+        if data.ndim == 1 and name in ("pre_ffw_norm_2", "ffn_gate_inp"):
+            data *= rng.lognormal(0, 1.5, data.shape)
+            data[0] = 0
+
+    with running(edited(tiny_model("gemma"), uneven_norms, tmp_path), experts_ram=0) as engine:
+        runner = engine.runner
+        prefetcher = runner.experts.compute.prefetcher
+        make_guesses_right(runner)
+        feed(runner, runner.sequences.create(), PROMPT[:12])
+        assert prefetcher.right > 0.9 * prefetcher.guesses > 10
 
 
 def test_guesses_are_not_read_while_they_are_mostly_wrong(path, small):
