@@ -54,6 +54,7 @@ Reader::~Reader() {
 void Reader::submit(ReadGroup& group, u64 offset, u64 length, u8* buffer, Urgency urgency) {
     const u64 start = offset - offset % SECTOR, needed = offset % SECTOR + length;
     const u64 pieces = std::max<u64>(needed / PIECE_BYTES, 1);
+    const int most = urgency == GUESS ? std::clamp<int>(pieces / 2, 1, most_ahead_) : most_ahead_;
     {
         std::lock_guard lock(mutex_);
         if (in_flight_ == 0) busy_since_ = now_seconds();
@@ -61,7 +62,7 @@ void Reader::submit(ReadGroup& group, u64 offset, u64 length, u8* buffer, Urgenc
         for (u64 piece = 0, at = 0; piece < pieces; piece++, at += PIECE_BYTES) {
             const u64 bytes = piece + 1 < pieces ? PIECE_BYTES : needed - at;
             queues_[std::min(urgency, AHEAD)].push_back(
-                {&group, start + at, bytes, buffer + at, urgency == GUESS});
+                {&group, start + at, bytes, buffer + at, most});
         }
     }
     submitted_.notify_one();
@@ -130,8 +131,7 @@ int Reader::perform(const Read& read) const {
 
 bool Reader::may_start_ahead() const {
     if (queues_[AHEAD].empty() || running_[NEEDED]) return false;
-    const int most = queues_[AHEAD].front().runs_alone ? 1 : most_ahead_;
-    return running_[AHEAD] < most && bytes_ahead_ < MOST_BYTES_AHEAD;
+    return running_[AHEAD] < queues_[AHEAD].front().most_running && bytes_ahead_ < MOST_BYTES_AHEAD;
 }
 
 void Reader::retire(const Read& read, int error) {

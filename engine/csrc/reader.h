@@ -22,7 +22,8 @@ struct ReadError : std::runtime_error {
 
 // A read ahead starts only while no needed read is queued or running, and few run at a time. So a
 // needed read never queues behind one, and shares the disk with little. A guess is a read
-// ahead that runs alone, since a needed one may come at any moment.
+// ahead that runs alone, since a needed one may come at any moment. A long one runs half of its
+// pieces at a time, since a disk needs several to reach its rate.
 enum Urgency { NEEDED, AHEAD, GUESS };
 
 // Counts a set of reads. It must outlive them.
@@ -53,7 +54,7 @@ private:
         ReadGroup* group;
         u64 start, needed;
         u8* buffer;
-        bool runs_alone;
+        int most_running;  // of the reads ahead, with this one
     };
     struct File {
         File(const std::string& path, bool try_direct);

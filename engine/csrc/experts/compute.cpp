@@ -127,15 +127,18 @@ int ExpertCompute::compute_some(const std::vector<int>& experts, const float* u,
     return pairs;
 }
 
-void ExpertCompute::compute(std::span<const Choice> choices, float* out) {
+void ExpertCompute::compute(std::span<const Choice> choices, float* out,
+                            const std::function<void()>& meanwhile) {
     std::vector<Work> ready, late;
     for (const Choice& choice : choices) {
         (store_.loading(choice.expert) ? late : ready).push_back({&choice, out});
         out += choice.pairs.size() * store_.layout(choice.expert).parts[2].rows;
     }
     run(ready);
+    auto has_arrived = [&](const Work& work) { return store_.has_arrived(work.choice->expert); };
+    if (meanwhile && !std::ranges::all_of(late, has_arrived)) meanwhile();
     for (const Work& work : late) {
-        spin_until([&] { return store_.has_arrived(work.choice->expert); }, READ_SPIN_SECONDS);
+        spin_until([&] { return has_arrived(work); }, READ_SPIN_SECONDS);
         store_.await(work.choice->expert);
         run({work});
     }

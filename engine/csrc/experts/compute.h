@@ -49,8 +49,10 @@ public:
     void set_input(const float* u, int rows, int hidden) { input_.assign(cpu_, u, rows, hidden); }
 
     // Writes one row of `out` for each pair, in order. The experts must be acquired and not in
-    // VRAM alone. Those that are still being read go last.
-    void compute(std::span<const Choice> choices, float* out);
+    // VRAM alone. Those that are still being read go last, and `meanwhile` is called once if it
+    // must wait for them.
+    void compute(std::span<const Choice> choices, float* out,
+                 const std::function<void()>& meanwhile = {});
 
     Prefetcher prefetcher;
     double seconds = 0;  // spent computing, without the waits for the disk

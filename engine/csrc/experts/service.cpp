@@ -85,20 +85,28 @@ void ExpertService::serve_layer() {
     // With its answers the GPU goes on, and overwrites the request.
     compute_.prefetcher.note_input(activations_of(&box_), rows_, hidden);
     write_ticket(box_.planned, ticket_);
-    if (!on_cpu.empty()) compute(on_cpu, hidden);
-    compute_.prefetcher.guess_after(layer, experts_of(choices_.all));
+    // Guessing takes the CPU's threads, so it waits until they are idle. If that is during a read,
+    // the disk goes straight on to the guesses.
+    bool has_guessed = false;
+    auto guess = [&] {
+        if (!std::exchange(has_guessed, true))
+            compute_.prefetcher.guess_after(layer, experts_of(choices_.all));
+    };
+    if (!on_cpu.empty()) compute(on_cpu, hidden, guess);
+    guess();
     // Reranking takes microseconds, so it waits until the GPU has its answers.
     for (const Choice& choice : choices_.all) store_.cache.touch(choice.expert);
 }
 
-void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden) {
+void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden,
+                            const std::function<void()>& while_reading) {
     double start = now_seconds(), seconds = compute_.seconds;
     u64 bytes = compute_.bytes;
     bool reads_disk =
         std::ranges::any_of(on_cpu, [&](const Choice& c) { return store_.loading(c.expert); });
     try {
         compute_.set_input(activations_of(&box_), rows_, hidden);
-        compute_.compute(on_cpu, results_of(&box_, hidden));
+        compute_.compute(on_cpu, results_of(&box_, hidden), while_reading);
     } catch (const ReadError&) {
         failure_ = std::current_exception();  // the graph must still be led to its end
     }

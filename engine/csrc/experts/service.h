@@ -37,7 +37,8 @@ private:
     void await_request();
     void serve_layer();
     void write_plan(std::vector<Choice>& on_cpu);
-    void compute(const std::vector<Choice>& on_cpu, int hidden);
+    void compute(const std::vector<Choice>& on_cpu, int hidden,
+                 const std::function<void()>& while_reading);
 
     Cpu& cpu_;
     ExpertStore& store_;

@@ -1,5 +1,5 @@
 // Prints the order in which a Reader starts its reads, on a disk that ends each one when told to.
-// A read is named by a letter, which is its sector's number.
+// A read is named by a letter, which is its sector's number modulo 256.
 #include <unistd.h>
 
 #include <cerrno>
@@ -34,7 +34,23 @@ static void end(const char* names) {
     changed.notify_all();
 }
 
+// Prints how many of a long guess's six pieces start before any has ended.
+static void guess_a_long_read(const char* path) {
+    std::vector<u8> buffer(6 << 20);
+    Reader reader({path}, 32, false);
+    ReadGroup guess, needed;
+    reader.submit(guess, 'a' * SECTOR, buffer.size(), buffer.data(), GUESS);
+    await_starts(3);
+    reader.submit(needed, 'N' * SECTOR, SECTOR, buffer.data());
+    await_starts(4);
+    reader.cancel(guess);
+    end("aN");
+    reader.wait(guess), reader.wait(needed);
+    std::printf("started %s\n", started.c_str());
+}
+
 int main(int, char** arguments) {
+    if (arguments[1] == std::string("long")) return guess_a_long_read(arguments[0]), 0;
     std::map<char, ReadGroup> groups;
     // One read ahead may run: as half of two threads, or as a guess among many.
     const Urgency ahead = arguments[1] == std::string("guess") ? GUESS : AHEAD;
