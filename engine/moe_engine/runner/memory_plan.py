@@ -189,13 +189,21 @@ def fitting_chunk(
     def fits(tokens: int) -> bool:
         return chunk_scratch_bytes(model, pacing, tokens) <= room
 
-    most = largest or pacing.largest_chunk
-    while True:
-        even = even_chunk(left, most, cut_tokens(model, pacing))
+    def even(most: int) -> int:
+        return even_chunk(left, most, cut_tokens(model, pacing))
+
+    def allows(most: int) -> bool:
         # Fewer tokens can fill the blocks less well, and so take more.
-        if most <= SMALLEST_CHUNK or (fits(min(most, left)) and fits(even)):
-            return even
+        return fits(min(most, left)) and fits(even(most))
+
+    most = largest = largest or pacing.largest_chunk
+    while most > SMALLEST_CHUNK and not allows(most):
         most //= 2
+    if most < largest:  # a length between the last two may save a sweep through the experts
+        for longer in (most * quarters // 4 for quarters in (7, 6, 5)):
+            if ceil_div(left, longer) < ceil_div(left, most) and allows(longer):
+                return even(longer)
+    return even(most)
 
 
 def make_plan(
@@ -206,7 +214,8 @@ def make_plan(
     loaded: MemoryPlan | None = None,
 ) -> MemoryPlan:
     """Fits the model into the limits, shortening the context if it must, or raises DoesNotFit.
-    Where even the shortest would not fit a card, part of the trunk stays in RAM.
+    Where even the shortest would not fit a card, part of the trunk stays in RAM. It also does
+    where prompts would otherwise sweep the disk in short chunks.
 
     Experts get what is left over, so the plan lists only their minimum. `loaded` is the plan
     of an engine that already runs, whose embedding rows, routers and spill cannot change.
@@ -243,7 +252,7 @@ def make_plan(
     }
     notes = []
     spill = NO_SPILL
-    lacking = 0
+    needed = lacking = 0  # more VRAM: for the whole trunk to fit, and for a start to spill none
     if vram:
         in_vram = {"CUDA": vram.runtime} | on_device
         key = "limits.vram"
@@ -258,13 +267,15 @@ def make_plan(
                 f"the card shares the machine's RAM, so limits.ram ({mebibytes(whole)}) "
                 f"includes the card's {mebibytes(vram.limit)}"
             )
-        elif loaded:
-            spill = loaded.spill
-        elif (needed := sum(in_vram.values()) - vram.limit) > 0:
+        else:
+            needed = lacking = sum(in_vram.values()) - vram.limit
             wanted = needed + kv_bytes(min(asked, SPILL_CONTEXT)) - in_vram["context"]
-            if model.experts.nbytes > 2 * ram.limit:
-                wanted += chunk_scratch_bytes(model, pacing, SPILL_CHUNK)
-            spill = choose_spill(model, needed, wanted, ram.limit - sum(in_ram.values()))
+            if model.experts.nbytes > 2 * ram.limit:  # short chunks cost more than a spill does
+                wanted = lacking = wanted + chunk_scratch_bytes(model, pacing, SPILL_CHUNK)
+            if loaded:
+                spill = loaded.spill
+            elif lacking > 0:
+                spill = choose_spill(model, needed, wanted, ram.limit - sum(in_ram.values()))
         if spill.matrices:
             in_vram["trunk"] = spill.vram_bytes(model)
             in_ram["trunk"] = spill.ram_bytes
@@ -278,16 +289,19 @@ def make_plan(
         spare_ram = spare
 
     context = min(asked, (spare + on_device["context"]) // block_bytes * block_tokens)
-    if vram and spill.matrices:
-        lacking = sum((on_device | {"context": kv_bytes(context)}).values())
-        lacking = max(0, lacking + vram.runtime - vram.limit)
-        notes.append(_spill_note(spill, lacking))
+
+    def lacking_for(tokens: int) -> int:
+        for_context = needed + kv_bytes(tokens) - on_device["context"]
+        return max(0, lacking, for_context) if spill.matrices else 0
+
+    if spill.matrices:
+        notes.append(_spill_note(spill, lacking_for(context)))
     if context < asked:
         more = kv_bytes(asked) - on_device["context"] - spare
         if vram and key == "limits.ram":  # the card gets only its part of a raise
             more = ceil_div(more * SHARED_RAM_PART, SHARED_RAM_PART - 1)
         if spill.matrices and not loaded:  # a start would give a raise to the trunk first
-            more = lacking + kv_bytes(asked) - kv_bytes(context)
+            more = lacking_for(asked)
         notes.append(
             f"the context is {context:,} tokens instead of {asked:,}; for all of it, "
             f"raise {key} by {mebibytes(round_up(more, MIB))}"
@@ -301,7 +315,9 @@ def make_plan(
         beyond_context = spare_ram - (0 if vram else kv_bytes(asked) - on_device["context"])
         if 0 < (routers := routers_bytes(model)) <= min(spare_ram // PREFETCH_PART, beyond_context):
             in_ram["prefetch"] = routers
-    return MemoryPlan(context, rows, tuple(notes), ram, vram, in_ram, in_vram, spill, lacking)
+    return MemoryPlan(
+        context, rows, tuple(notes), ram, vram, in_ram, in_vram, spill, lacking_for(context)
+    )
 
 
 def _spill_note(spill: Spill, lacking: int) -> str:

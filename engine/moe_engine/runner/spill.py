@@ -38,15 +38,15 @@ NO_SPILL = Spill()
 
 def choose_spill(model: Model, needed: int, wanted: int, spare_ram: int) -> Spill:
     """Frees `needed` bytes of VRAM, or spills nothing if it cannot. It goes on to `wanted` bytes,
-    but leaves the experts half of the spare RAM for that."""
+    even if none are needed, but leaves the experts half of the spare RAM for that."""
     whole = NO_SPILL.vram_bytes(model)
     chosen = spill = NO_SPILL
     for matrix in _candidates(model):
         spill = Spill((*spill.matrices, matrix))
-        if spill.ram_bytes > (spare_ram // 2 if chosen.matrices else spare_ram):
+        if spill.ram_bytes > (spare_ram // 2 if chosen.matrices or needed <= 0 else spare_ram):
             break
         freed = whole - spill.vram_bytes(model)
-        if freed >= needed:
+        if freed >= max(needed, 1):
             chosen = spill
         if freed >= wanted:
             break

@@ -78,6 +78,12 @@ def test_passes_are_even_and_fit(model):
     assert fitting_chunk(model, GPU_PACING, 1 << 40, 9000) == 9000
 
 
+def test_a_length_between_two_powers_of_two_saves_a_chunk(model):
+    room = chunk_scratch_bytes(model, GPU_PACING, 12_288)
+    assert room < chunk_scratch_bytes(model, GPU_PACING, 16_384)
+    assert fitting_chunk(model, GPU_PACING, room, 24_000) == 12_000
+
+
 def test_the_smallest_limit_serves_its_whole_context(tiny_model, tuned_backend, monkeypatch):
     monkeypatch.setattr(machine, "resident_bytes", lambda: 0)
     key = "ram_limit" if tuned_backend == "cpu" else "vram_limit"
