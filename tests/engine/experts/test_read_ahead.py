@@ -65,6 +65,7 @@ def test_a_needed_read_never_waits_behind_reads_ahead(tmp_path):
     for urgency in ("ahead", "guess"):
         printed = subprocess.check_output([program, urgency], text=True, timeout=60)
         assert printed == "cancelled b, started aNdc, read 4\n"
+    assert subprocess.check_output([program, "long"], text=True, timeout=60) == "started aaaN\n"
 
 
 @pytest.mark.parametrize("whole", [None, len(PROMPT)], ids=["long", "short"])

@@ -322,6 +322,21 @@ def test_a_card_that_is_too_small_for_the_trunk_keeps_room_for_long_chunks(tmp_p
     assert plan.spill.matrices and fitting_chunk(model, GPU_PACING, room, 8192) >= 4096
 
 
+def test_a_card_that_barely_holds_the_trunk_spills_for_long_chunks_until_it_has_room(tmp_path):
+    model = at_full_size(deepseek.V4_SIZES, tmp_path)
+    settings = EngineSettings(model_path="", context=8192)
+
+    def planned(vram, ram=12 << 30):
+        return make_plan(model, settings, Budget(ram, 0), Budget(vram, 0))
+
+    barely = sum(planned(1 << 40).vram_needs.values())
+    plan = planned(barely)
+    room = barely - sum(plan.vram_needs.values())
+    assert plan.context == 8192 and fitting_chunk(model, GPU_PACING, room, 8192) >= 4096
+    assert not planned(barely + plan.lacking_vram).spill.matrices
+    assert not planned(barely, ram=200 << 30).spill.matrices
+
+
 def test_a_table_of_experts_must_hold_integers(tmp_path):
     blueprint = deepseek.blueprint(deepseek.V4_SIZES["tiny"])
     tensors = [replace(t, type=0) if "tid2eid" in t.name else t for t in blueprint.tensors]
