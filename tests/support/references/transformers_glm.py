@@ -79,10 +79,7 @@ def _expert_config(file):
 def _weights(file, config, attention, second_norm):
     weights = file.outer_weights()
     for layer in range(config.num_hidden_layers):
-
-        def tensor(name, layer=layer):
-            return file.tensor(f"blk.{layer}.{name}")
-
+        tensor = file.block(layer)
         block = {f"self_attn.{name}": w for name, w in attention(tensor).items()}
         block["input_layernorm.weight"] = tensor("attn_norm")
         block["post_attention_layernorm.weight"] = tensor(second_norm)

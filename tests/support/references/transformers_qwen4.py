@@ -3,12 +3,13 @@
 import numpy as np
 import transformers
 
+from tests.support.references.transformers_qwen import hybrid_block, hybrid_config
 
-def qwen4(file, common, block_weights):
-    """`common` and `block_weights(config, layer)` are what it shares with Qwen3.6."""
+
+def qwen4(file):
     (ngram_layer,) = file.key("ple.layers")
     config = transformers.Qwen4ExpTextConfig(
-        **common,
+        **hybrid_config(file),
         output_gate_type="sigmoid",
         hc_count=file.key("hyper_connection.count"),
         hc_lowrank=file.key("hyper_connection.low_rank"),
@@ -30,7 +31,7 @@ def qwen4(file, common, block_weights):
     }
     for layer, mixer in enumerate(config.layer_types):
         name = f"blk.{layer}"
-        block = block_weights(config, layer)
+        block = hybrid_block(file, config, layer)
         block |= _gates(file, f"{name}.hc_attn", "attn_hyper_connection")
         block |= _gates(file, f"{name}.hc_ffn", "mlp_hyper_connection")
         if mixer != "linear_attention":
