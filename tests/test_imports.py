@@ -12,6 +12,7 @@ FOLDERS = {"moe_tui": "tui", "moe_gateway": "gateway", "moe_engine": "engine"}  
 REFERENCE = {
     "moe_engine.backends.reference.ops",
     "moe_engine.backends.reference.kv",
+    "moe_engine.backends.reference.attention",
     "moe_engine.backends.reference.entries",
     "moe_engine.backends.reference.indexer",
     "moe_engine.backends.reference.streams",

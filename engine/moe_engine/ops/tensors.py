@@ -154,6 +154,11 @@ def index_format(kv: KvFormat) -> KvFormat:
     return kv if kv == KV_FORMATS["f32"] else KV_FORMATS["f16"]
 
 
+def index_dtype(kv: KvFormat) -> str:
+    """The same as NumPy names it."""
+    return f"f{index_format(kv).bytes_per_32 // 32}"
+
+
 class Selection(NamedTuple):
     """The groups of tokens that each row attends to, as include/indexer.h describes."""
 

@@ -20,7 +20,7 @@ from moe_engine._native import (
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.reference.kv import KvTile
 from moe_engine.backends.reference.latent import rotate_tail
-from moe_engine.backends.reference.views import floats
+from moe_engine.backends.reference.views import floats, layer_page, weights_of
 from moe_engine.memory.host import view
 from moe_engine.ops.base import Ops
 from moe_engine.ops.entries import (
@@ -38,10 +38,6 @@ from moe_engine.runner.batch import read_rows
 def _columns(c: Columns, dtype: type = np.float32) -> torch.Tensor:
     values = torch.from_numpy(view(c.address, dtype, (c.rows - 1) * c.pitch + c.width))
     return values.as_strided((c.rows, c.width), (c.pitch, 1))
-
-
-def _values(m: Matrix) -> torch.Tensor:
-    return floats(m.address, m.rows, m.width)
 
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -65,8 +61,8 @@ class ReferenceEntryOps(Ops):
         z = floats(*logits)
         epsilon = layer.epsilon
         sizes = [MIXED_STREAMS, MIXED_STREAMS, MIXED_STREAMS**2][: layer.scale.width]
-        z *= _values(layer.scale)[0].repeat_interleave(torch.tensor(sizes))
-        z += _values(layer.base)
+        z *= weights_of(layer.scale)[0].repeat_interleave(torch.tensor(sizes))
+        z += weights_of(layer.base)
         inputs, *others = z.split(sizes, 1)
         inputs.sigmoid_().add_(epsilon)
         if not others:
@@ -88,7 +84,7 @@ class ReferenceEntryOps(Ops):
         x.copy_(parts[:, 1, :, None] * floats(*result)[:, None] + parts[:, 2:].mT @ x)
 
     def route_by_token(self, logits: Tensor, tokens: Columns, table: Matrix) -> None:
-        listed = _values(table).view(torch.int32)[_columns(tokens, np.int32)[:, 0]]
+        listed = weights_of(table).view(torch.int32)[_columns(tokens, np.int32)[:, 0]]
         times = (listed[..., None] == torch.arange(logits.width)).sum(1)
         floats(*logits).copy_((times * functional.softplus(floats(*logits)).sqrt()).log())
 
@@ -103,7 +99,7 @@ class ReferenceEntryOps(Ops):
             if not place:
                 own.copy_(following if row.position else empty)
                 following.copy_(empty)
-            gate = floats(*gates)[r] + (_values(layer.bias)[place] if layer.bias else 0)
+            gate = floats(*gates)[r] + (weights_of(layer.bias)[place] if layer.bias else 0)
             halves = zip(gate.split(out.width), floats(*values)[r].split(out.width), strict=True)
             for pool, half in zip(
                 [following, own] if layer.overlap else [own], halves, strict=True
@@ -116,7 +112,7 @@ class ReferenceEntryOps(Ops):
     def store_entries(self, x: Tensor, entries: Entries, tile: Tile) -> None:
         rows = read_rows(tile)
         starts = [row.position + 1 - entries.ratio for row in rows]
-        turned = rotate_tail(floats(*x)[:, None], starts, _values(entries.frequencies))
+        turned = rotate_tail(floats(*x)[:, None], starts, weights_of(entries.frequencies))
         for row, values in zip(rows, turned, strict=True):
             if (row.position + 1) % entries.ratio == 0:
                 page, token = divmod(row.position, PAGE_TOKENS)
@@ -127,7 +123,7 @@ class ReferenceEntryOps(Ops):
     ) -> None:
         rows = read_rows(tile)
         heads = floats(*queries).view(tile.rows, -1, INDEX_DIM)
-        heads = rotate_tail(heads, [r.position for r in rows], _values(layer.keys.frequencies))
+        heads = rotate_tail(heads, [r.position for r in rows], weights_of(layer.keys.frequencies))
         for r, row in enumerate(rows):
             count = (row.position + 1) // layer.keys.ratio
             if count <= layer.chosen.width:
@@ -146,7 +142,7 @@ class ReferenceEntryOps(Ops):
 
     def attend_entries(self, q: Tensor, layer: EntryAttention, tile: Tile) -> None:
         rows = read_rows(tile)
-        frequencies = _values(layer.window_rows.frequencies)
+        frequencies = weights_of(layer.window_rows.frequencies)
         own = floats(*q).view(tile.rows, layer.heads, LATENT_RANK)
         queries = rotate_tail(own, [row.position for row in rows], frequencies)
         for r, row in enumerate(rows):
@@ -157,16 +153,15 @@ class ReferenceEntryOps(Ops):
                 if layer.chosen and count > layer.chosen.width:
                     seen = _columns(layer.chosen, np.int32)[r].tolist()
                 keys = torch.cat([keys, self._load(layer.entries, row, seen)])
-            scores = torch.cat([queries[r] @ keys.T / LATENT_RANK**0.5, _values(layer.sinks).T], 1)
+            scores = torch.cat(
+                [queries[r] @ keys.T / LATENT_RANK**0.5, weights_of(layer.sinks).T], 1
+            )
             own[r] = scores.softmax(1)[:, :-1] @ keys
         own.copy_(rotate_tail(own, [-row.position for row in rows], frequencies))
 
     def _entry_tile(self, entries: Entries, row: Row, page: int) -> KvTile:
-        if ring := entries.ring:
-            address = (ring if ring.address else ring.within(row.state)).page_address(page)
-        else:
-            address = int(view(row.pages + 8 * page, np.int64, 1)[0])
-            address += self.kv.page_offset(entries.values_before, entries.index_before)
+        offset = self.kv.page_offset(entries.values_before, entries.index_before)
+        address = layer_page(row, page, offset, entries.ring)
         count = values_for_a_token(entries.width, entries.ratio) * PAGE_TOKENS // entries.width
         return KvTile(address, entries.format(self.kv), entries.width, count)
 

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from moe_engine._native import GROUP_TOKENS, INDEX_DIM, PAGE_GROUPS, Row
-from moe_engine.backends.reference.views import floats, normalised
+from moe_engine.backends.reference.views import floats, layer_page, normalised
 from moe_engine.memory.host import view
 from moe_engine.ops.indexer import Indexer
-from moe_engine.ops.tensors import KvFormat, Selection, Tensor, index_format
+from moe_engine.ops.tensors import KvFormat, Selection, Tensor, index_dtype
 
 
 def store_group_keys(keys: Tensor, rows: list[Row], layer: Indexer, kv: KvFormat) -> None:
@@ -62,9 +62,8 @@ def left_out(selection: Selection, rows: list[Row], own: slice, length: int) -> 
 
 
 def _page(row: Row, number: int, layer: Indexer, kv: KvFormat) -> NDArray[Any]:
-    page = int(view(row.pages + 8 * number, np.int64, 1)[0])
-    address = page + kv.page_offset(layer.values_before, layer.index_before)
-    return view(address, f"f{index_format(kv).bytes_per_32 // 32}", PAGE_GROUPS, INDEX_DIM)
+    address = layer_page(row, number, kv.page_offset(layer.values_before, layer.index_before))
+    return view(address, index_dtype(kv), PAGE_GROUPS, INDEX_DIM)
 
 
 def _rope_positions(row: Row, layer: Indexer) -> torch.Tensor:

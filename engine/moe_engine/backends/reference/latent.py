@@ -1,16 +1,15 @@
 """Latent attention in plain torch. It expands the latents into each head's keys and values, which
-the other back ends never do."""
+the other back ends do only in a GPU's long prefill."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from moe_engine._native import LATENT_RANK, LATENT_ROTATED, LATENT_WIDTH, PAGE_TOKENS, Row
 from moe_engine.backends.reference.kv import KvTile
-from moe_engine.memory.host import view
+from moe_engine.backends.reference.views import layer_page
 from moe_engine.ops.tensors import KvFormat, Latent
 
 
@@ -58,5 +57,5 @@ def attend_to_latents(
 
 
 def _tile(row: Row, position: int, layer: Latent, kv: KvFormat) -> KvTile:
-    page = int(view(row.pages + position // PAGE_TOKENS * 8, np.int64, 1)[0])
-    return KvTile(page + kv.tile_bytes(layer.values_before), kv, LATENT_WIDTH)
+    address = layer_page(row, position // PAGE_TOKENS, kv.tile_bytes(layer.values_before))
+    return KvTile(address, kv, LATENT_WIDTH)

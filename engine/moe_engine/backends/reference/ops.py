@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from moe_engine._native import CONV_TAPS, DELTA_DIM, LATENT_RANK, PAGE_TOKENS, SWIGLU_LIMIT, Row
+from moe_engine._native import CONV_TAPS, DELTA_DIM, LATENT_RANK, SWIGLU_LIMIT
+from moe_engine.backends.reference.attention import attend
 from moe_engine.backends.reference.blocks import dequantise
 from moe_engine.backends.reference.entries import ReferenceEntryOps
-from moe_engine.backends.reference.indexer import choose_groups, left_out, store_group_keys
-from moe_engine.backends.reference.kv import KvTile
+from moe_engine.backends.reference.indexer import choose_groups, store_group_keys
 from moe_engine.backends.reference.latent import attend_to_latents, rotate_tail, store_latents
 from moe_engine.backends.reference.streams import ReferenceStreamOps
-from moe_engine.backends.reference.views import floats
+from moe_engine.backends.reference.views import floats, normalised
 from moe_engine.experts.layout import Activation, ExpertLayout, SlotPart
 from moe_engine.memory.base import Memory
 from moe_engine.memory.host import view
@@ -80,24 +80,6 @@ def _scores(logits: torch.Tensor, score: Score) -> torch.Tensor:
     return logits.sigmoid() if score is Score.SIGMOID else functional.softplus(logits).sqrt()
 
 
-def _rms_norm(x: torch.Tensor, weight: Matrix, epsilon: float) -> torch.Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * _weights(weight)[0]
-
-
-def _rotate(x: torch.Tensor, positions: torch.Tensor, layer: Attention) -> torch.Tensor:
-    """`positions` is [rows, 3]. The pairs take the three axes in turn."""
-    half = layer.frequencies.width
-    angles = positions[:, None, torch.arange(half) % 3] * _weights(layer.frequencies)
-    first = torch.arange(half) * (2 if layer.adjacent_pairs else 1)
-    second = first + (1 if layer.adjacent_pairs else half)
-    out = x.clone()
-    cosines = layer.magnitude * angles.cos()
-    sines = layer.magnitude * angles.sin()
-    out[..., first] = x[..., first] * cosines - x[..., second] * sines
-    out[..., second] = x[..., second] * cosines + x[..., first] * sines
-    return out
-
-
 class ReferenceOps(ReferenceStreamOps, ReferenceEntryOps):
     """Reads experts straight from the file, so that it shares nothing with the expert cache."""
 
@@ -115,7 +97,7 @@ class ReferenceOps(ReferenceStreamOps, ReferenceEntryOps):
         self._read = lru_cache(maxsize=3 * kept_experts)(self._read_from_file)
 
     def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
-        y = _rms_norm(floats(*x).view(x.rows, -1, weight.width), weight, epsilon).flatten(1)
+        y = normalised(floats(*x).view(x.rows, -1, weight.width), weight, epsilon).flatten(1)
         return self._result(y * functional.silu(floats(*gate)) if gate else y)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
@@ -145,65 +127,15 @@ class ReferenceOps(ReferenceStreamOps, ReferenceEntryOps):
         floats(*x).div_(limit).tanh_().mul_(limit)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
-        rows = read_rows(tile)
-        dim = layer.dim
-        kv_heads = layer.kv_heads
-        heads = floats(*q).view(q.rows, layer.heads, 2 if layer.gated else 1, dim)
-        queries = heads[:, :, 0]
-        keys = floats(*k).view(-1, kv_heads, dim)
-        if layer.q_norm and layer.k_norm:
-            queries = _rms_norm(queries, layer.q_norm, layer.epsilon)
-            keys = _rms_norm(keys, layer.k_norm, layer.epsilon)
-        positions = torch.tensor([row.position for row in rows], dtype=torch.float32)
-        axes = torch.tensor([(r.rope_time, r.rope_height, r.rope_width) for r in rows]).float()
-        queries = _rotate(queries, axes, layer)
-        keys = _rotate(keys, axes, layer)
-        new = torch.cat([keys, floats(*v).view(-1, kv_heads, dim)], 1)
-
-        def kv_tile(row: Row, position: int, index: int) -> KvTile:
-            page = position // PAGE_TOKENS
-            if ring := layer.ring:
-                first = (ring if ring.address else ring.within(row.state)).page_address(page)
-            else:
-                first = int(view(row.pages + page * 8, np.int64, 1)[0])
-                first += self.kv.page_offset(layer.values_before, layer.index_before)
-            return KvTile(first + self.kv.tile_bytes(index * dim), self.kv, dim)
-
-        outs = []
-        for r, row in enumerate(rows):
-            position = row.position
-            for i, vector in enumerate(new[r]):
-                kv_tile(row, position, i).store(position % PAGE_TOKENS, vector)
-            if row.after or not layer.heads:
-                continue
-            oldest = max(position - row.before + 1 - layer.window, 0) // PAGE_TOKENS * PAGE_TOKENS
-            starts = range(oldest, position + 1, PAGE_TOKENS)
-            stored = torch.stack([
-                torch.cat([kv_tile(row, at, i).load(position + 1 - at) for at in starts])
-                for i in range(2 * kv_heads)
-            ]).repeat_interleave(layer.heads // kv_heads, 0)  # fmt: skip
-            own = slice(r - row.before, r + 1)
-            scores = layer.scale * queries[own].transpose(0, 1) @ stored[: layer.heads].mT
-            ages = positions[own, None] - torch.arange(oldest, position + 1)
-            scores.masked_fill_((ages < 0) | (ages >= layer.window), -torch.inf)
-            if layer.selection:
-                scores.masked_fill_(left_out(layer.selection, rows, own, position + 1), -torch.inf)
-            if layer.sinks:
-                sinks = _weights(layer.sinks).view(-1, 1, 1).expand(-1, row.before + 1, 1)
-                scores = torch.cat([scores, sinks], -1)
-            shares = scores.softmax(-1)[..., : position + 1 - oldest]
-            outs.append((shares @ stored[layer.heads :]).transpose(0, 1))
-        if not outs:
-            return q
-        out = torch.cat(outs)
-        return self._result(out * heads[:, :, 1].sigmoid() if layer.gated else out)
+        out = attend(q, k, v, read_rows(tile), layer, self.kv)
+        return q if out is None else self._result(out)
 
     def latent_attention(self, q: Tensor, kv: Tensor, layer: Latent, tile: Tile) -> Tensor:
         rows = read_rows(tile)
         positions = [row.position for row in rows]
         frequencies = _weights(layer.frequencies)
         latents = rotate_tail(floats(*kv)[:, None], positions, frequencies)[:, 0]
-        latents[:, :LATENT_RANK] = _rms_norm(latents[:, :LATENT_RANK], layer.norm, layer.epsilon)
+        latents[:, :LATENT_RANK] = normalised(latents[:, :LATENT_RANK], layer.norm, layer.epsilon)
         store_latents(latents, rows, layer, self.kv)
         if not layer.heads:
             return q

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gguf
 import numpy as np
 import torch
 from torch.nn import functional
 
+from moe_engine.backends.reference.blocks import dequantise
+from moe_engine.backends.reference.views import floats
 from moe_engine.memory.host import view
 from moe_engine.model_file.formats import FORMATS
 from moe_engine.model_file.projector import MERGED_SIDE, PATCH_SIDE
@@ -14,13 +15,9 @@ from moe_engine.ops.tensors import Matrix, Tensor
 from moe_engine.ops.vision import Ending, Grid, Heads, Operand, VisionOps
 
 
-def _floats(address: int, *shape: int) -> torch.Tensor:
-    return torch.from_numpy(view(address, np.float32, *shape))
-
-
 def _decoded(data: int, format: int, count: int) -> torch.Tensor:
     blocks = view(data, np.uint8, FORMATS[format].row_bytes(count))
-    return torch.tensor(gguf.dequantize(blocks, gguf.GGMLQuantizationType(format)))
+    return torch.tensor(dequantise(blocks, FORMATS[format]))
 
 
 def _by_squares(values: torch.Tensor) -> torch.Tensor:
@@ -31,13 +28,13 @@ def _by_squares(values: torch.Tensor) -> torch.Tensor:
 
 
 def _stored(heads: Heads) -> torch.Tensor:
-    return _floats(heads.address, heads.grid.patches, 3, heads.heads, heads.dim)
+    return floats(heads.address, heads.grid.patches, 3, heads.heads, heads.dim)
 
 
 class ReferenceVisionOps(VisionOps):
     def _result(self, values: torch.Tensor) -> Operand:
         out = self.empty_operand(len(values), values[0].numel())
-        _floats(*out).copy_(values.flatten(1))
+        floats(*out).copy_(values.flatten(1))
         return out
 
     def patches(self, rgb: int, grid: Grid, first: int, count: int) -> Operand:
@@ -46,23 +43,23 @@ class ReferenceVisionOps(VisionOps):
         return self._result(values[first : first + count] / 127.5 - 1)
 
     def positions(self, out: Tensor, table: Matrix, side: int, grid: Grid) -> None:
-        planes = _floats(table.address, 1, side, side, out.width).permute(0, 3, 1, 2)
+        planes = floats(table.address, 1, side, side, out.width).permute(0, 3, 1, 2)
         stretched = functional.interpolate(planes, tuple(grid), mode="bilinear", align_corners=True)
-        _floats(*out).copy_(_by_squares(stretched[0].permute(1, 2, 0)))
+        floats(*out).copy_(_by_squares(stretched[0].permute(1, 2, 0)))
 
     def layer_norm(self, x: Tensor, weight: Matrix, epsilon: float) -> Operand:
-        scale = _floats(weight.address, x.width)
-        bias = _floats(weight.bias_address, x.width)
-        return self._result(functional.layer_norm(_floats(*x), (x.width,), scale, bias, epsilon))
+        scale = floats(weight.address, x.width)
+        bias = floats(weight.bias_address, x.width)
+        return self._result(functional.layer_norm(floats(*x), (x.width,), scale, bias, epsilon))
 
     def store_heads(self, heads: Heads, qkv: Tensor, first: int) -> None:
         grid = heads.grid
         own = slice(first, first + qkv.rows)
         places = torch.cartesian_prod(torch.arange(grid.rows), torch.arange(grid.columns))
         places = _by_squares(places.view(*grid, 2))[own]
-        turns = _floats(heads.turns, max(grid), heads.dim // 4, 2)[places]
+        turns = floats(heads.turns, max(grid), heads.dim // 4, 2)[places]
         turns = torch.view_as_complex(turns).view(qkv.rows, 1, 1, -1)
-        values = _floats(*qkv).view(qkv.rows, 3, heads.heads, heads.dim)
+        values = floats(*qkv).view(qkv.rows, 3, heads.heads, heads.dim)
         turned = torch.complex(*values[:, :2].chunk(2, -1)) * turns
         _stored(heads)[own, :2] = torch.cat([turned.real, turned.imag], -1)
         _stored(heads)[own, 2] = values[:, 2]
@@ -73,15 +70,15 @@ class ReferenceVisionOps(VisionOps):
         return self._result((scores.softmax(-1) @ values).transpose(0, 1))
 
     def _fill_matrix(self, out: Operand, data: int, format: int, rows: int, width: int) -> None:
-        _floats(*out).zero_()[:rows, :width] = _decoded(data, format, rows * width).view(rows, -1)
+        floats(*out).zero_()[:rows, :width] = _decoded(data, format, rows * width).view(rows, -1)
 
     def _fill_vector(self, out: Tensor, data: int, format: int, count: int) -> None:
-        _floats(*out).zero_()[0, :count] = _decoded(data, format, count)
+        floats(*out).zero_()[0, :count] = _decoded(data, format, count)
 
     def _multiply(self, out: int, x: Operand, matrix: Matrix, ending: Ending) -> None:
-        bias = _floats(matrix.bias_address, matrix.rows) if matrix.bias else None
-        y = functional.linear(_floats(*x), _floats(matrix.address, matrix.rows, x.width), bias)
-        result = _floats(out, *y.shape)
+        bias = floats(matrix.bias_address, matrix.rows) if matrix.bias else None
+        y = functional.linear(floats(*x), floats(matrix.address, matrix.rows, x.width), bias)
+        result = floats(out, *y.shape)
         if ending is Ending.ADD:
             y += result
         elif ending is not Ending.STORE:

@@ -36,7 +36,7 @@ from moe_engine.ops.entries import (
     values_for_a_token,
 )
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.tensors import Matrix, Ring, Tensor, index_format
+from moe_engine.ops.tensors import Matrix, Ring, Tensor, index_dtype
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.sequences import Sequence
 
@@ -86,7 +86,7 @@ def choice_of_entries(bench: Bench, heads: int, ratio: int) -> Results:
     first choice lists the runs that the second chooses within."""
     ops = bench.ops
     rng = bench.rng
-    dtype = f"f{index_format(ops.kv).bytes_per_32 // 32}"
+    dtype = index_dtype(ops.kv)
     stored = rng.integers(-1, 2, (9 * ratio, PAGE_TOKENS // ratio, INDEX_DIM)).astype(dtype)
     sequence = Sequence([0] * (len(stored) * PAGE_TOKENS - 12), list(map(bench.place, stored)))
     keys = Entries(INDEX_DIM, ratio, bench.floats(np.zeros(LATENT_ROTATED // 2)))
