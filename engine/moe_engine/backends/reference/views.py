@@ -28,6 +28,5 @@ def layer_page(row: Row, page: int, offset: int, ring: Ring | None = None) -> in
 
 def normalised(x: torch.Tensor, weight: Matrix, epsilon: float) -> torch.Tensor:
     """The RMS norm over the last axis. The weight's rows go along the axis before it."""
-    return (
-        x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weights_of(weight).squeeze(0)
-    )
+    factors = weights_of(weight).squeeze(0)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * factors

@@ -27,27 +27,27 @@ from moe_engine.memory.host import HostMemory
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build" / "emulator"
 CONTEXT_BYTES, TOTAL_BYTES = 100 * MIB, 4096 * MIB
-SAME_FOR_ANY_KV = {"delta_prompt", "deltanet", "exact_gemm", "stream_gates", "streams"}
 FLAGS = "-std=c++20 -O1 -mf16c -ffp-contract=off -mfma -fno-strict-aliasing -fPIC -shared -w"
 
 
-def _build(name, source, *extra):
+def _build(name, source, included, *extra):
+    """`included` has the text of the engine's headers that the source includes."""
     headers = [HERE / "ptx.cuh", *compiler.header_files()]
-    key = hashlib.sha256((source + "".join(p.read_text() for p in headers)).encode())
+    key = hashlib.sha256(b"".join([source, headers[0].read_bytes(), *included]))
     library = BUILD / f"{name}-{key.hexdigest()[:16]}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         folders = [f"-I{folder}" for folder in dict.fromkeys(p.parent for p in headers)]
         partial = library.with_suffix(f".{os.getpid()}")
         command = ["c++", *FLAGS.split(), *folders, *extra, "-xc++", "-", "-o", partial]
-        subprocess.run(command, input=source.encode(), check=True)
+        subprocess.run(command, input=source, check=True)
         partial.replace(library)
     return library
 
 
 @functools.cache
 def _fibres():
-    library = _build("fibres", (HERE / "fibres.cpp").read_text(), "-O2")
+    library = _build("fibres", (HERE / "fibres.cpp").read_bytes(), [], "-O2")
     launch = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL).launch
     launch.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 5, ctypes.c_void_p]
     return launch
@@ -57,17 +57,15 @@ def _compile_kernels(capability, defines, needs, cache_dir):
     """Always for every format, so that models share builds."""
     images = []
     for unit in compiler.units(needs):
-        path = unit.path
-        source = path.read_text()
-        names = compiler.kernel_names(source)
-        for name in names:
-            source += f'extern "C" void run_{name}(void** cells) {{ call_with({name}, cells); }}\n'
-        prelude = "#include <ptx.cuh>\n"
-        own = unit.defines
-        if unit.shape or path.stem in compiler.OPTIONAL_FILES - SAME_FOR_ANY_KV:
-            own |= {"KV_FORMAT": defines["KV_FORMAT"]}
-        prelude += "".join(f"#define {name} {value}\n" for name, value in own.items())
-        library = _build(path.stem, prelude + source, "-Wl,-Bsymbolic", "-fno-gnu-unique")
+        text, headers = unit.sources({"KV_FORMAT": defines.get("KV_FORMAT")})
+        names = compiler.kernel_names(text.decode())
+        entries = "".join(
+            f'extern "C" void run_{name}(void** cells) {{ call_with({name}, cells); }}\n'
+            for name in names
+        )
+        source = b"#include <ptx.cuh>\n" + text + entries.encode()
+        flags = "-Wl,-Bsymbolic", "-fno-gnu-unique"
+        library = _build(unit.path.stem, source, headers.values(), *flags)
         images.append(compiler.Image(bytes(library), names, unit.shape))
     return images
 

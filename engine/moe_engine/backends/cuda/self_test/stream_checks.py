@@ -31,7 +31,7 @@ from moe_engine.model_file.formats import Format
 from moe_engine.ops.indexer import INDEX_VALUES, Indexer
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch, Gates
-from moe_engine.ops.tensors import Convolution, Tile, index_format
+from moe_engine.ops.tensors import Convolution, Tile, index_dtype
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.sequences import Sequence
 
@@ -133,7 +133,7 @@ def group_keys(bench: Bench) -> Results:
     ops = bench.ops
     turned = np.linspace(0, 1, 32, endpoint=False)
     layer = small_indexer(bench, bench.rng.uniform(0.5, 1.5, INDEX_DIM), 1e4**-turned)
-    dtype = _key_type(bench)
+    dtype = index_dtype(ops.kv)
     page = bench.place(np.zeros(PAGE_TOKENS * INDEX_VALUES, dtype))
     states = bench.normal(2, OPEN_GROUP_FLOATS)
     sequence = Sequence(pages=[page], state=Block(states.address, 4 * states.width))
@@ -153,7 +153,7 @@ def choice_of_groups(bench: Bench) -> Results:
     rng = bench.rng
     layer = small_indexer(bench, np.ones(INDEX_DIM), np.zeros(32))
     layer = replace(layer, epsilon=0.0)
-    stored = rng.integers(-1, 2, (70, PAGE_GROUPS, INDEX_DIM)).astype(_key_type(bench))
+    stored = rng.integers(-1, 2, (70, PAGE_GROUPS, INDEX_DIM)).astype(index_dtype(ops.kv))
     sequence = Sequence(
         tokens=[0] * (69 * PAGE_TOKENS - 2 * GROUP_TOKENS),
         pages=[bench.place(page) for page in stored],
@@ -165,7 +165,3 @@ def choice_of_groups(bench: Bench) -> Results:
         keys = bench.tensor(np.ones((count, INDEX_DIM)))
         chosen = ops.select_groups(queries, keys, layer, tile).groups
         yield Result(ops.memory.read(chosen, np.int32, count, layer.kept), EQUAL)
-
-
-def _key_type(bench: Bench) -> str:
-    return f"f{index_format(bench.ops.kv).bytes_per_32 // 32}"
