@@ -23,9 +23,10 @@ from moe_engine.backends.cuda.self_test import verdict
 from moe_engine.memory.arena import Refused
 from moe_engine.memory.base import MIB, Block
 from moe_engine.memory.host import HostMemory
+from tests.support.paths import ROOT
 
 HERE = Path(__file__).parent
-BUILD = HERE.parents[2] / "build" / "emulator"
+BUILD = ROOT / "build" / "emulator"
 CONTEXT_BYTES, TOTAL_BYTES = 100 * MIB, 4096 * MIB
 FLAGS = "-std=c++20 -O1 -mf16c -ffp-contract=off -mfma -fno-strict-aliasing -fPIC -shared -w"
 
