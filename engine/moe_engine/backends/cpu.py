@@ -90,10 +90,14 @@ class CpuOps(CpuStreamOps):
         self._cpu.activate(*addresses, activation.value, out.rows, out.width)
         return out
 
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
-    ) -> None:
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
         self._cpu.add(total.address, x.address, 0, scale, x.rows, x.width)
+
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
+    ) -> None:
+        with self.scratch:
+            self.add(total, self.norm(x, weight, epsilon))
         if factor:
             _floats(total)[:] *= view(factor.address, np.float32, 1)
 

@@ -12,6 +12,8 @@ from moe_engine.ops.base import Ops
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Matrix, Routing, Score, Scoring, Tensor
 
+ROWS_AT_ONCE = 2048  # of a prefill: a dense block's products would take most of a chunk's scratch
+
 Route = Callable[[Ops, Tensor, Tensor, Tensor], Routing]  # takes the residual, u and the logits
 
 
@@ -91,6 +93,10 @@ class ExpertsSpec:
             routers.append(w.matrix(f"{name}.ffn_gate_inp_shexp.weight", 1, hidden))
         *shared_inputs, down = dense_matrices(builder, layer, self.shared_width, "_shexp")
 
+        def add_shared(ops: Ops, total: Tensor, gate: Tensor, up: Tensor, *share: Tensor) -> None:
+            middle = ops.activate(gate, up, self.activation)
+            ops.add_linear(total, middle, down, self.residual_scale, *share)
+
         def routed_and_shared(ops: Ops, x: Tensor) -> None:
             with connection(ops, x, [*readers, *routers, *shared_inputs]) as (u, total):
                 # The shared expert runs while the host plans the routed ones. A decode step is
@@ -98,12 +104,13 @@ class ExpertsSpec:
                 if ops.phase is Phase.DECODE:
                     logits, *share, gate, up = ops.linear(u, *routers, *shared_inputs)
                     routing = route(ops, x, u, logits)
+                    add_shared(ops, total, gate, up, *share)
                 else:
                     logits, *share = ops.linear(u, *routers)
                     routing = route(ops, x, u, logits)
-                    gate, up = ops.linear(u, *shared_inputs)
-                middle = ops.activate(gate, up, self.activation)
-                ops.add_linear(total, middle, down, self.residual_scale, *share)
+                    with ops.scratch:
+                        gate, up = ops.linear(u, *shared_inputs)
+                        add_shared(ops, total, gate, up, *share)
                 ops.add_experts(total, u, routing, scale)
 
         return routed_and_shared
@@ -125,11 +132,17 @@ class DenseSpec:
         *inputs, down = dense_matrices(builder, layer, self.width)
 
         def dense(ops: Ops, x: Tensor) -> None:
-            with connection(ops, x, inputs) as (u, total):
-                gate, up = ops.linear(u, *inputs)
-                ops.add_linear(total, ops.activate(gate, up, Activation.SWIGLU), down)
+            for rows in dense_runs(x):
+                with ops.scratch, connection(ops, x.slice(*rows), inputs) as (u, total):
+                    gate, up = ops.linear(u, *inputs)
+                    ops.add_linear(total, ops.activate(gate, up, Activation.SWIGLU), down)
 
         return dense
+
+
+def dense_runs(x: Tensor) -> list[tuple[int, int]]:
+    """The first row and the count of each run of rows that a wide dense block takes at a time."""
+    return [(at, min(ROWS_AT_ONCE, x.rows - at)) for at in range(0, x.rows, ROWS_AT_ONCE)]
 
 
 def dense_matrices(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moe_engine.experts.layout import find_experts
 from moe_engine.models.builder import Builder, FeedForward
-from moe_engine.models.feed_forward import ExpertsSpec, dense_matrices
+from moe_engine.models.feed_forward import ExpertsSpec, dense_matrices, dense_runs
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Tensor
 
@@ -38,18 +38,19 @@ class ParallelSpec(ExpertsSpec):
         def add_dense(ops: Ops, total: Tensor, u: Tensor) -> None:
             gate, up = ops.linear(u, *dense_inputs)
             (dense,) = ops.linear(ops.activate(gate, up, self.activation), down)
-            ops.add(total, ops.norm(dense, after_dense, epsilon))
+            ops.add_norm(total, dense, after_dense, epsilon)
 
         def parallel(ops: Ops, x: Tensor) -> None:
             (logits,) = ops.linear(ops.norm_for([router], x, before_router, epsilon), router)
             expert_input = ops.norm_for([experts.gate, experts.up], x, before_experts, epsilon)
             routing = ops.route(expert_input, logits, expert_layer, scoring)
             with connection(ops, x, dense_inputs) as (u, total):
-                with ops.scratch:  # it runs while the host plans the routed experts
-                    add_dense(ops, total, u)
+                for rows in dense_runs(x):  # they run while the host plans the routed experts
+                    with ops.scratch:
+                        add_dense(ops, total.slice(*rows), u.slice(*rows))
                 with ops.scratch:
                     routed = ops.zeros(x.rows, hidden)
                     ops.add_experts(routed, expert_input, routing, self.router.scale)
-                    ops.add(total, ops.norm(routed, after_experts, epsilon))
+                    ops.add_norm(total, routed, after_experts, epsilon)
 
         return parallel

@@ -59,10 +59,7 @@ class PlainResidual:
         return connect
 
     def output(self) -> Reader:
-        return self._reader("output_norm")
-
-    def _reader(self, name: str) -> Reader:
-        weight = self._norm(name)
+        weight = self._norm("output_norm")
         return lambda ops, x: ops.norm(x, weight, self._epsilon)
 
     def _norm(self, name: str) -> Matrix:
@@ -76,7 +73,7 @@ class PostNormResidual(PlainResidual):
     def connection(self, layer: int, part: str, norm: str) -> Connection:
         block = f"blk.{layer}"
         weight = self._norm(f"{block}.{norm}")
-        post_norm = self._reader(f"{block}.post_{'attention' if part == 'attn' else 'ffw'}_norm")
+        after = self._norm(f"{block}.post_{'attention' if part == 'attn' else 'ffw'}_norm")
         factor = None
         if part == "ffn":
             factor = self._weights.floats(f"{block}.layer_output_scale.weight", 1)
@@ -85,6 +82,6 @@ class PostNormResidual(PlainResidual):
         def connect(ops: Ops, x: Tensor, readers: Readers = ()) -> Iterator[tuple[Tensor, Tensor]]:
             total = ops.zeros(x.rows, x.width)
             yield ops.norm_for(readers, x, weight, self._epsilon), total
-            ops.add(x, post_norm(ops, total), factor=factor)
+            ops.add_norm(x, total, after, self._epsilon, factor)
 
         return connect

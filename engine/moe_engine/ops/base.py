@@ -104,10 +104,15 @@ class Ops(StreamOps, EntryOps):
         """Joins gate and up, as in silu(gate) * up. Without `up`, it is taken for ones."""
 
     @abstractmethod
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        """total += scale * x"""
+
+    @abstractmethod
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
     ) -> None:
-        """total = (total + scale * x) * factor, which is one number among the weights."""
+        """total = (total + the norm of each row) * factor, which is one number among the
+        weights."""
 
     @abstractmethod
     def soft_cap(self, x: Tensor, limit: float) -> None:

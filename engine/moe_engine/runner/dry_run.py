@@ -159,8 +159,11 @@ class CountingOps(PackedEntryOps):
     def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         return self.empty(gate.rows, gate.width)
 
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        """Works in place."""
+
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
     ) -> None:
         """Works in place."""
 
@@ -232,6 +235,12 @@ class CountingOps(PackedEntryOps):
 
 
 class CpuCountingOps(CountingOps):
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
+    ) -> None:
+        with self.scratch:
+            self.norm(x, weight, epsilon)
+
     def add_linear(
         self,
         total: Tensor,

@@ -37,8 +37,11 @@ def test_norms_activations_sums_and_caps(tuned_backend):
             yield r.read(r.ops.activate(mild, None, activation))
         total = r.ops.zeros(3, 2304)
         r.ops.add(total, x)
-        r.ops.add(total, gate, 0.25, r.floats(np.array([0.3])))
+        r.ops.add(total, gate, 0.25)
         yield r.read(total)
+        for factor in (None, r.floats(np.array([0.3]))):
+            r.ops.add_norm(mild, x, r.floats(rng.normal(size=2304)), 1e-6, factor)
+            yield r.read(mild)
         logits = r.tensor(rng.normal(size=(3, 1001)) * [[10], [100], [1e4]])
         r.ops.soft_cap(logits, 30)
         yield r.read(logits)

@@ -133,11 +133,16 @@ class CudaOps(CudaStreamOps):
         matmul.activate(self.launch, out, gate, up, activation)
         return out
 
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
-    ) -> None:
-        arguments = total.address, x.address, x.width, float(scale), factor.address if factor else 0
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        arguments = total.address, x.address, x.width, float(scale)
         self.launch("add_rows", (x.rows,), row_threads(x.width), *arguments)
+
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
+    ) -> None:
+        addresses = total.address, x.address, weight.address, factor.address if factor else 0
+        threads = row_threads(x.width)
+        self.launch("add_norm", (x.rows,), threads, *addresses, x.width, float(epsilon))
 
     def soft_cap(self, x: Tensor, limit: float) -> None:
         count = x.rows * x.width

@@ -118,10 +118,14 @@ class ReferenceOps(ReferenceStreamOps, ReferenceEntryOps):
         ups = floats(*up) if up else torch.ones(1)
         return self._result(_activate(floats(*gate), ups, activation))
 
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        floats(*total).add_(scale * floats(*x))
+
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
     ) -> None:
-        floats(*total).add_(scale * floats(*x)).mul_(_weights(factor) if factor else 1)
+        floats(*total).add_(normalised(floats(*x), weight, epsilon))
+        floats(*total).mul_(_weights(factor) if factor else 1)
 
     def soft_cap(self, x: Tensor, limit: float) -> None:
         floats(*x).div_(limit).tanh_().mul_(limit)

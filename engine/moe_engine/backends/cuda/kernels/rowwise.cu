@@ -18,15 +18,20 @@ MOE_INLINE float4& four(const float* x, int width, int k) {
     return *(float4*)(x + i64(blockIdx.x) * width + k);
 }
 
-extern "C" __global__ void rms_norm(float* out, const float* x, const float* weight,
-                                    const float* gate, int width, float epsilon) {
+// What gives this block's row a mean square of 1. It also asks for the weights, which come next.
+MOE_INLINE float norm_factor(const float* x, const float* weight, int width, float epsilon) {
     float squares = 0;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         prefetch(weight + k);
         float4 v = four(x, width, k);
         squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
     }
-    const float f = 1.0f / sqrtf(across_block(squares, Add{}, 0.0f) / width + epsilon);
+    return 1.0f / sqrtf(across_block(squares, Add{}, 0.0f) / width + epsilon);
+}
+
+extern "C" __global__ void rms_norm(float* out, const float* x, const float* weight,
+                                    const float* gate, int width, float epsilon) {
+    const float f = norm_factor(x, weight, width, epsilon);
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         float4 normal = times(four(x, width, k), {f, f, f, f});
         four(out, width, k) = gated(times(normal, *(const float4*)(weight + k)), gate, width, k);
@@ -41,14 +46,23 @@ extern "C" __global__ void activate_rows(float* out, const float* gate, const fl
     }
 }
 
-// total = (total + scale * x) * *factor, or without the factor if it is null.
-extern "C" __global__ void add_rows(float* total, const float* x, int width, float scale,
-                                    const float* factor) {
-    const float f = factor ? *factor : 1.0f;
+// total = (total + the norm of x) * *factor, or without the factor if it is null.
+extern "C" __global__ void add_norm(float* total, const float* x, const float* weight,
+                                    const float* factor, int width, float epsilon) {
+    const float f = norm_factor(x, weight, width, epsilon), after = factor ? *factor : 1.0f;
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
+        const float4 normal = times(four(x, width, k), {f, f, f, f});
+        const float4 t = four(total, width, k), v = times(normal, *(const float4*)(weight + k));
+        four(total, width, k) = {(t.x + v.x) * after, (t.y + v.y) * after, (t.z + v.z) * after,
+                                 (t.w + v.w) * after};
+    }
+}
+
+extern "C" __global__ void add_rows(float* total, const float* x, int width, float scale) {
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
         const float4 t = four(total, width, k), v = four(x, width, k);
-        four(total, width, k) = {fmaf(scale, v.x, t.x) * f, fmaf(scale, v.y, t.y) * f,
-                                 fmaf(scale, v.z, t.z) * f, fmaf(scale, v.w, t.w) * f};
+        four(total, width, k) = {fmaf(scale, v.x, t.x), fmaf(scale, v.y, t.y),
+                                 fmaf(scale, v.z, t.z), fmaf(scale, v.w, t.w)};
     }
 }
 

@@ -98,10 +98,17 @@ def activate(bench: Bench, activation: Activation, has_up: bool) -> Results:
     yield Result(bench.read(out), F32_SUMS)
 
 
-def add(bench: Bench, has_factor: bool) -> Results:
+def add(bench: Bench) -> Results:
     total = bench.normal(3, 2304)
+    bench.ops.add(total, bench.normal(3, 2304), 0.75)
+    yield Result(bench.read(total), F32_SUMS)
+
+
+def add_norm(bench: Bench, width: int, has_factor: bool) -> Results:
+    total = bench.normal(3, width)
+    weight = bench.floats(bench.rng.normal(size=width))
     factor = bench.floats(np.array([0.3])) if has_factor else None
-    bench.ops.add(total, bench.normal(3, 2304), 0.75, factor)
+    bench.ops.add_norm(total, bench.normal(3, width, 50), weight, 1e-6, factor)
     yield Result(bench.read(total), F32_SUMS)
 
 

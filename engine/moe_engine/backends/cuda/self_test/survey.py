@@ -126,10 +126,13 @@ class Survey(EntrySurvey):
         self.note("activations", checks.activate, activation, up is not None)
         return gate
 
-    def add(
-        self, total: Tensor, x: Tensor, scale: float = 1.0, factor: Matrix | None = None
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        self.note("sums", checks.add)
+
+    def add_norm(
+        self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
     ) -> None:
-        self.note("sums", checks.add, factor is not None)
+        self.note("norms", checks.add_norm, x.width, factor is not None)
 
     def soft_cap(self, x: Tensor, limit: float) -> None:
         self.note("the cap on logits", checks.soft_cap)
