@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from moe_engine.errors import UserError
 from moe_engine.model_file.header import GgufFile
+
+# Far above any real width or count. Some size an array before a tensor's shape has confirmed them.
+LARGEST_SIZE = 1 << 20
+_POSITIONS = ("context_length", "sliding_window")  # may be larger, and size nothing
+_NORMAL_F32 = 2.0**-126, 2.0**127
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Header:
                 raise self.unsupported(name)
         else:
             value = self.file.value(self.key(name), int, default)
-        if value < 1:
+        if value < 1 or (value > LARGEST_SIZE and not name.endswith(_POSITIONS)):
             raise self.file.damaged(f"its key {name} is {value}")
         return value
 
@@ -56,9 +60,9 @@ class Header:
         return int(stated[layer])
 
     def number(self, name: str, default: float | None = None) -> float:
-        """A positive, finite number."""
+        """A positive number within the range of the kernels' floats."""
         value = self.file.value(self.key(name), float, default)
-        if not 0 < value < math.inf:
+        if not _NORMAL_F32[0] <= value <= _NORMAL_F32[1]:
             raise self.file.damaged(f"its key {name} is {value}")
         return value
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from moe_engine.model_file.header import GgufFile
 from moe_engine.protocol import Sampling
 from moe_gateway.config.sampler_chain import step_names
+from moe_gateway.config.sampling_ranges import MAX_TOP_K
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def _stated_recipe(file: GgufFile) -> Sampling | None:
         if isinstance(value, int | float) and math.isfinite(value):
             least = -1 if name == "repeat_last_n" else 0  # -1 is the whole context
             kind = type(getattr(_LLAMA_SERVER, name))
-            fields[name] = kind(round(max(value, least), 6))  # f32 turns 0.95 into 0.949999988
+            value = min(max(value, least), MAX_TOP_K)  # beyond any vocabulary or context
+            fields[name] = kind(round(value, 6))  # f32 turns 0.95 into 0.949999988
     if not fields.get("repeat_penalty"):
         fields.pop("repeat_penalty", None)
     return Sampling(**fields) if fields else None

@@ -167,6 +167,27 @@ def test_other_values_are_refused_by_name(header, variant, key, value):
         build_model(header(variant, {key: value}))
 
 
+@pytest.mark.parametrize(
+    ("variant", "key", "value"),
+    [
+        ("deepseek4", "embedding_length", 1 << 24),
+        ("deepseek4", "attention.output_lora_rank", 2**64 - 1),
+        ("gemma", "attention.key_length_swa", 1 << 24),
+        ("gemma", "rope.freq_base_swa", 1e-45),
+        ("gpt_oss", "rope.scaling.yarn_beta_fast", 1e308),
+        ("gpt_oss", "rope.scaling.yarn_beta_slow", 5e-324),
+    ],
+)
+def test_an_impossible_number_is_refused_before_anything_uses_it(header, variant, key, value):
+    with pytest.raises(UserError, match=f"damaged: its key {key} is "):
+        build_model(header(variant, {key: value}))
+
+
+def test_positions_may_be_more_than_any_size(header):
+    keys = dict.fromkeys(("context_length", "attention.sliding_window"), 10_485_760)
+    assert build_model(header("gpt_oss", keys)).trained_context == 10_485_760
+
+
 def with_tensor(file, name):
     file.tensors[name] = replace(file.tensors["output_norm.weight"], name=name)
     return file

@@ -146,6 +146,12 @@ def test_a_template_for_tools_is_not_passed_over(served):
         served("default", keys=keys)
 
 
+def test_a_recipes_counts_fit_the_engines_messages(served):
+    model = served("default", recipe={"top_k": 1e30, "penalty_last_n": 1e30})
+    sampling = model.presets.thinking
+    assert (sampling.top_k, sampling.repeat_last_n) == (1 << 24, 1 << 24)
+
+
 def test_a_request_gets_its_modes_preset_under_its_own_fields(tmp_path):
     model = write_text_model(tmp_path / "m.gguf", **stock(1.0, 0.95))
     with Gateway(tmp_path, "--model", model) as gateway:
