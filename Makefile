@@ -82,10 +82,7 @@ test-install: $(TEST_INSTALLED)
 test-emulated: $(TEST_INSTALLED)
 	$(BIN)/python -m pytest -q -s tests/system/emulated_starter.py $(ARGS)
 
-# The tests that run the C++ in their own process, the expert service's thread included.
-SANITIZED := tests/engine/backends/test_exactness.py tests/engine/experts/test_expert_cache.py \
-             tests/engine/experts/test_approximations.py tests/engine/model_file/test_shards.py \
-             tests/engine/scheduler/test_batching.py tests/engine/scheduler/test_reconfigure.py
+# tests/sanitized.txt lists the tests.
 test-sanitizers: test-asan test-tsan
 test-asan: SANITIZER := address
 test-tsan: SANITIZER := thread
@@ -96,14 +93,13 @@ test-asan test-tsan: test-%: $(TEST_INSTALLED)
 	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 setarch -R env \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=lib$*.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    $(BIN)/python -m tests.support.fuzzing.sanitized build/$*/moe_engine/_native*.so \
-	    -q -s -x --timeout 1800 -k "not reference" $(SANITIZED) $(ARGS)
+	    -q -s -x --timeout 1800 -k "not llama_cpp and not transformers" $(ARGS)
 
+# ARGS picks some of the targets in tests/support/fuzzing/targets.py.
 FUZZ_SECONDS ?= 60
 fuzz: $(TEST_INSTALLED)
 	@$(PIP) install -q atheris
-	for target in gguf suite checkpoint calls; do \
-	    $(BIN)/python -m tests.support.fuzzing.fuzz $$target $(FUZZ_SECONDS) || exit; \
-	done
+	$(BIN)/python -m tests.support.fuzzing.fuzz $(FUZZ_SECONDS) $(ARGS)
 
 # Run this after changing engine/csrc/bindings or a header that it exports.
 stub: $(TEST_INSTALLED)

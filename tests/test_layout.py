@@ -45,11 +45,14 @@ def test_a_build_file_names_only_paths_and_modules_that_exist(file):
     assert [name for name in modules if not module_exists(name)] == []
 
 
-def test_the_lists_of_slow_and_quick_tests_name_tests_that_exist():
+def test_the_lists_of_tests_name_tests_that_exist():
     def exists(entry):
         path, _, name = entry.partition("::")
         if not (ROOT / path).exists():
             return False
         return not name or f"def {name}(" in (ROOT / path).read_text()
 
-    assert [entry for entry in (*quick.SLOW, *quick.ALWAYS_QUICK) if not exists(entry)] == []
+    sanitized = [line.split()[0] for line in quick.listed("sanitized.txt")]
+    assert [
+        entry for entry in (*quick.SLOW, *quick.ALWAYS_QUICK, *sanitized) if not exists(entry)
+    ] == []

@@ -1,4 +1,5 @@
-"""`python -m tests.support.fuzzing.sanitized MODULE [ARGUMENTS]`: pytest with another `_native`."""
+"""`python -m tests.support.fuzzing.sanitized MODULE [ARGUMENTS]`: the tests of tests/sanitized.txt,
+with another `_native`."""
 
 import importlib.util
 import sys
@@ -7,9 +8,28 @@ from pathlib import Path
 import pytest
 
 import moe_engine
+from tests.support.fixtures.quick import listed
+
+ENTRIES = [line.split() for line in listed("sanitized.txt")]
+EMULATED = tuple(entry[0] for entry in ENTRIES if "emulated" in entry)
+
+
+class Backends:
+    def pytest_collection_modifyitems(self, items):
+        items[:] = filter(self._runs, items)
+
+    def _runs(self, item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backends = {value for name, value in params.items() if name.endswith("backend")}
+        return backends <= ({"cpu", "emulated"} if item.nodeid.startswith(EMULATED) else {"cpu"})
+
 
 if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("moe_engine._native", Path(sys.argv[1]).resolve())
     moe_engine._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(moe_engine._native)
-    sys.exit(pytest.main(sys.argv[2:]))
+
+    from tests.support.fuzzing import red_zones
+
+    red_zones.install()
+    sys.exit(pytest.main([*sys.argv[2:], *(entry[0] for entry in ENTRIES)], plugins=[Backends()]))
