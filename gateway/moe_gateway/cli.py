@@ -28,7 +28,7 @@ _FLAGS = {
     "--model": (
         "model.path",
         "PATH|NAME",
-        "a GGUF file or folder (default: download a starter model)",
+        "a GGUF file, a folder, or a name from `moe-ctl list` (default: download a starter model)",
     ),
     "--mmproj": ("model.mmproj", "FILE", "the projector for images (default: beside the model)"),
     "--host": ("server.host", "HOST", "the address to listen on (default: 127.0.0.1)"),
@@ -45,7 +45,8 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="moe-gateway",
-        description="Serves a mixture-of-experts model through the OpenAI and Anthropic APIs.",
+        description="Serves a mixture-of-experts model through the OpenAI, Anthropic and Ollama "
+        "APIs.",
         epilog="Flags override MOE_<SECTION>_<KEY> variables, which override the config file. "
         "llama-server's usual flags (-m, -c, -t, --alias, --api-key and others) work too.",
         allow_abbrev=False,
@@ -76,7 +77,8 @@ def _sources(command_line: Sequence[str]) -> Sources:
     if unknown:  # any word but a flag's name may be a key, and errors go to the log
         names = [word.partition("=")[0] for word in unknown if re.match("--?[a-zA-Z]", word)]
         if not names:
-            parser.error(f"argument {command_line.index(unknown[0]) + 1} belongs to no flag")
+            place = command_line.index(unknown[0]) + 1
+            parser.error(f"argument {place} belongs to no flag (a model needs --model before it)")
         parser.error(f"unrecognized arguments: {' '.join(names)}")
     arguments = vars(parsed)
     for assignment in map(parse_assignment, arguments["set"]):

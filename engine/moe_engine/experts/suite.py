@@ -54,7 +54,8 @@ def expert_ids(suite: Iterable[Sequence[int]], layers: int, per_layer: int) -> l
         if layer > layers or expert >= per_layer:
             raise UserError(
                 f"the suite names expert {expert} of layer {layer}, and the model has {layers} "
-                f"layers of {per_layer}; use a suite that was recorded on this model"
+                f"layers of {per_layer}; use a suite that was recorded on this model, or none "
+                "(moe-ctl set cache.suite=none --save)"
             )
         if layer < layers:
             ids.append(layer * per_layer + expert)

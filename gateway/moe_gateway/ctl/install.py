@@ -31,4 +31,18 @@ def install(
         raise UserError(printable(f"{error.filename}: {error.strerror}; check it")) from None
     except UserError as error:
         raise UserError(printable(str(error))) from None
+    if model:
+        lines += _warnings_about_the_start()
     print(*map(printable, lines), sep="\n")
+
+
+def _warnings_about_the_start() -> list[str]:
+    """A config that was kept may have limits or a suite that suit only the model before."""
+    from moe_gateway.config.sources import load_settings
+    from moe_gateway.ctl.plan.next_start import check_start
+
+    try:
+        check_start(load_settings(environment={}))
+    except UserError as error:
+        return [f"the next start would fail: {error}"]
+    return []

@@ -33,6 +33,11 @@ def find_model(name: str) -> Path:
             f"{name} is no file here; if it is a repository, `moe-ctl pull {name}` downloads it "
             "and prints the file to give"
         )
-    if ":" in name and may_be_name(name, Path()):
+    if _can_only_be_a_name(name):
         raise no_such_model(name)
     return model_in(Path(name).absolute())
+
+
+def _can_only_be_a_name(text: str) -> bool:
+    is_word = "/" not in text and not text.lower().endswith(".gguf")
+    return (is_word or ":" in text) and may_be_name(text, Path())

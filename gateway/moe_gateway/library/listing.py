@@ -1,5 +1,6 @@
 """All installed models: the configured one, and those that the stores hold."""
 
+import difflib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from moe_engine.errors import UserError
 from moe_engine.model_file.shards import is_model_name, shard_paths
+from moe_gateway.library.catalogue import SHORT_NAMES
 from moe_gateway.library.entry import Entry, described
 from moe_gateway.library.hub_cache import hub_cache_models
 from moe_gateway.library.llama_cache import llama_cache_models
@@ -89,7 +91,10 @@ class Library:
 
 
 def no_such_model(name: str) -> UserError:
-    return UserError(f"no model is named {name[:200]!r}; `moe-ctl list` shows the names")
+    remedy = "`moe-ctl list` shows the names"
+    for near in difflib.get_close_matches(name[:200].lower(), SHORT_NAMES, n=1, cutoff=0.8):
+        remedy += f", and `moe-ctl pull {near}` downloads that model"
+    return UserError(f"no model is named {name[:200]!r}; {remedy}")
 
 
 def file_of(path: Path) -> str:

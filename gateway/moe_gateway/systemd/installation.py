@@ -57,7 +57,8 @@ def install(model: str | None, model_folders: Sequence[str]) -> list[str]:
         notes += edited_unit.keep(path, text) + edited_unit.carry_over_keys(path)
         replacing.replace(path, text.encode(), new_mode=0o644)
     ram = format_size(settings.limits.ram or unit.auto_ram())
-    lines = [f"{'wrote' if fresh else 'kept'} {config}", f"wrote {path}, with {ram} of RAM at most"]
+    done = "wrote" if fresh else f"set {' and '.join(values)} in" if values else "kept"
+    lines = [f"{done} {config}", f"wrote {path}, with {ram} of RAM at most"]
     lines += notes
     if not namespaces:
         lines.append("user namespaces are off here, so the unit cannot hide files from the gateway")

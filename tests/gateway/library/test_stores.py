@@ -47,6 +47,13 @@ def test_ollamas_models_have_the_names_of_its_list(stores, monkeypatch):
         find_model("coder:70b")
 
 
+def test_a_mistyped_name_is_not_taken_for_a_path(stores):
+    with pytest.raises(UserError, match=r"no model is named 'Qwen3\.7'.*`moe-ctl pull qwen3\.6`"):
+        find_model("Qwen3.7")
+    with pytest.raises(UserError, match=r"named 'coder'; `moe-ctl list` shows the names$"):
+        find_model("coder")
+
+
 def test_lm_studios_models_follow_its_settings_and_its_catalogue(stores):
     write(stores / ".lmstudio-home-pointer", f"{stores}/studio\r\n".encode())
     write(stores / "studio/settings.json", {"downloadsFolder": str(stores / "big")})

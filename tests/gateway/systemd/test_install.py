@@ -77,6 +77,17 @@ def test_an_edited_config_is_used_and_never_lost(tmp_path):
     assert (older.read_bytes(), older.with_suffix(".old1").read_bytes()) == (b"text", saved)
 
 
+@pytest.mark.slow
+def test_a_new_model_is_checked_against_the_config_that_is_kept(tmp_path, tiny_model):
+    write(tmp_path / "old.suite", b"3 200")
+    write(tmp_path / CONFIG, b'cache.suite = "~/old.suite"')
+    said = install(tmp_path, "--model", str(tiny_model()))
+    assert f"set model.path in {tmp_path / CONFIG}" in said
+    assert re.search("the next start would fail: the suite .*cache.suite=none --save", said)
+    moe_ctl(tmp_path, "set", "cache.suite=none", "--save")
+    assert "would fail" not in install(tmp_path, "--model", str(tiny_model()))
+
+
 @pytest.mark.parametrize("configured", [False, True])
 def test_every_shard_is_shown_to_the_unit_wherever_it_lies(tmp_path, configured):
     (folder := tmp_path / "snapshot").mkdir()

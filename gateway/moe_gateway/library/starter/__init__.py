@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,6 +118,9 @@ def _build(checkpoint: PublishedWeights, work: Path, model: Path) -> None:
             f"the starter model needs {format_size(needed)} in {model.parent}, which has "
             f"{format_size(free)} free; make room, or set XDG_DATA_HOME to another folder"
         )
+    if missing:
+        size = format_size(sum(file.size for file in missing))
+        print(f"Fetching the starter model, {repository} ({size})", file=sys.stderr)
     for file in missing:
         url = hf_hub_url(repository, file.name, revision=revision)
         paths[file.name] = fetch(url, file, work)

@@ -133,6 +133,13 @@ def test_a_cache_that_cannot_be_read_is_passed_over(hub, models, checkpoint, tmp
     read_gguf(ensure_starter_model(models, checkpoint))
 
 
+def test_a_download_begins_by_saying_what_it_is_for(hub, models, checkpoint, capsys):
+    ensure_starter_model(models, checkpoint)
+    assert f"Fetching the starter model, {checkpoint.repository} (" in capsys.readouterr().err
+    ensure_starter_model(models, checkpoint)
+    assert capsys.readouterr().err == ""
+
+
 def test_a_log_gets_a_line_for_each_tenth(capsys):
     with progress("Downloading", 1000 << 20) as report:
         for done in range(1001):
