@@ -23,8 +23,11 @@ JOBS ?= $(if $(DRIVER),0,auto)
 # The tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-comma := ,
 fail = { echo "$(1)" >&2; exit 1; }
+# What some extras need. Installing them as ".[extra]" would compile the kernels again.
+requirements_of = $(BIN)/python -c 'import sys, tomllib; \
+    extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+    print(*(each for name in sys.argv[1:] for each in extras[name]), sep="\n")' $(1)
 
 .PHONY: run install test-tools test test-quick lint stub prerequisites
 .PHONY: test-systemd test-emulated test-install test-sanitizers test-asan test-tsan fuzz
@@ -112,21 +115,20 @@ lint: $(TEST_INSTALLED)
 
 $(INSTALLED): pyproject.toml $(NATIVE_SOURCES)
 	@$(MAKE) --no-print-directory prerequisites
-	@echo "Installing into $(VENV) and compiling the CPU kernels"
+	@echo "Installing into $(VENV) and compiling the CPU kernels, which takes a few minutes"
 	@$(PIP) install -q -e ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
 	@touch $@
 
 # The tests use torch on the CPU only, and PyPI's build brings gigabytes of CUDA libraries. So try
 # pip's local wheels and PyTorch's CPU index first.
-$(TEST_INSTALLED): pyproject.toml $(NATIVE_SOURCES)
-	@$(MAKE) --no-print-directory prerequisites
-	@echo "Installing into $(VENV), with the test tools, and compiling the CPU kernels"
+$(TEST_INSTALLED): $(INSTALLED)
+	@echo "Installing the test tools into $(VENV)"
 	@$(PIP) install -q --no-deps --no-compile --no-index torch 2>/dev/null \
 	    || $(PIP) install -q --no-deps --no-compile --retries 1 torch \
 	           --index-url https://download.pytorch.org/whl/cpu 2>/dev/null \
 	    || true
-	@$(PIP) install -q --no-compile -e ".[test$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))]"
-	@touch $(INSTALLED) $@
+	@$(call requirements_of,test $(CUDA_EXTRA)) | $(PIP) install -q --no-compile -r /dev/stdin
+	@touch $@
 
 prerequisites:
 	@command -v $(firstword $(CXX)) >/dev/null \
