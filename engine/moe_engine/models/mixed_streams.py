@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from moe_engine._native import MIXED_STREAMS, STREAM_WEIGHTS
+from moe_engine.arithmetic import pieces
 from moe_engine.memory.base import round_up
 from moe_engine.models.header import Header
 from moe_engine.models.residual import Connection, Reader
@@ -124,8 +125,7 @@ class MixedStreams:
 
         def weigh(ops: Ops, x: Tensor) -> Tensor:
             weights = ops.zeros(x.rows, count)
-            for first in range(0, x.rows, ROWS_AT_ONCE):
-                rows = first, min(ROWS_AT_ONCE, x.rows - first)
+            for rows in pieces(x.rows, ROWS_AT_ONCE):
                 with ops.scratch:
                     streams = ops.gather(self.streams(x.slice(*rows)))
                     normal = ops.norm(streams, self._ones, self._epsilon)

@@ -24,7 +24,7 @@ def read_config(header: Header) -> ModelConfig:
     streams = read_streams(header)
     experts = read_experts(header)
     dense = read_gated_attention(header)
-    draft_blocks = header.file.value(header.key("nextn_predict_layers"), int, 0)
+    draft_blocks = header.count("nextn_predict_layers")
     mixers: list[MixerSpec] = []
     for layer in header.layer_numbers(draft_blocks, first_tensor="hc_attn_norm"):
         if f"blk.{layer}.attn_output.weight" in tensors:
@@ -37,7 +37,7 @@ def read_config(header: Header) -> ModelConfig:
             raise header.unsupported("ple.layers")
         mixers[layer] = WithNgrams(mixers[layer], table, streams.count)
     draft = None
-    if f"blk.{len(mixers)}.nextn.eh_proj.weight" in tensors:
+    if header.has_draft_block(len(mixers)):
         draft = DraftSpec(_attention(header, dense, len(mixers)), experts)
     layers = [LayerSpec(mixer, experts) for mixer in mixers]
     own_keys = ("nextn_predict_layers",)
@@ -49,9 +49,9 @@ def _attention(header: Header, dense: AttentionSpec, layer: int) -> AttentionSpe
     of an MTP block from another file, and some state 0 for their own."""
     stated = header.file.metadata.get(header.key(RATIOS))
     if stated is None:
-        raise header.file.damaged(f"its key {header.key(RATIOS)} is missing")
+        raise header.missing(RATIOS)
     ratios = stated if isinstance(stated, list) else [stated] * (layer + 1)
-    drafts = f"blk.{layer}.nextn.eh_proj.weight" in header.file.tensors
+    drafts = header.has_draft_block(layer)
     if ratios[layer : layer + 1] not in ([[GROUP_TOKENS], [0], []] if drafts else [[GROUP_TOKENS]]):
         raise header.unsupported(RATIOS)
     return read_sparse_attention(header, dense)

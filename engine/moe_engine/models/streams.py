@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from moe_engine._native import MAX_ROWS, SPAN
+from moe_engine.arithmetic import pieces
 from moe_engine.memory.base import round_up
 from moe_engine.models.header import Header
 from moe_engine.models.residual import Connection, Reader
@@ -92,8 +93,7 @@ class _Access:
         self, ops: Ops, x: Tensor, branch: Branch | None = None, readers: Readers = ()
     ) -> Tensor:
         u = ops.empty_for(readers, x.rows, self._hidden)
-        for first in range(0, x.rows, ROWS_AT_ONCE):
-            rows = first, min(ROWS_AT_ONCE, x.rows - first)
+        for rows in pieces(x.rows, ROWS_AT_ONCE):
             part = branch.slice(*rows) if branch else None
             with ops.scratch:
                 ops.read_streams(u.slice(*rows), x.slice(*rows), self._gates, part)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_engine.arithmetic import pieces
 from moe_engine.memory.scratch import SMALLEST_BLOCK
 from moe_engine.model_file.header import TensorInfo
 from moe_engine.model_file.projector import MERGED_SIDE, PATCH_SIDE, VisionConfig
@@ -48,9 +49,9 @@ def encode(
     epsilon = config.epsilon
 
     def for_tiles(work: Callable[[Tensor, int], None]) -> None:
-        for first in range(0, grid.patches, ops.tile_patches):
+        for first, count in pieces(grid.patches, ops.tile_patches):
             with ops.scratch:
-                work(x.slice(first, min(ops.tile_patches, grid.patches - first)), first)
+                work(x.slice(first, count), first)
             after_tile()
 
     def add_patches(own: Tensor, first: int) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from moe_engine import _native
 from moe_engine._native import GROUP_TOKENS, PAGE_TOKENS, ROW_BYTES, ROW_TOKEN_OFFSET, kv_layout
+from moe_engine.arithmetic import pieces
 from moe_engine.model_file.formats import Format
 
 NO_WINDOW = 1 << 30  # as a layer's `window`: longer than any context
@@ -266,7 +267,7 @@ class Tile(NamedTuple):
     def parts(self, most: int) -> Iterator[tuple[int, Tile]]:
         """Cuts it up, and gives each part's first row within it. The parts do not serve ops that
         advance a state, whose rows count their neighbours."""
-        for at in range(0, self.rows, most):
+        for at, rows in pieces(self.rows, most):
             stretch = self.stretch._replace(position=self.stretch.position + at)
             table = self.table + at * ROW_BYTES
-            yield at, Tile(self.first + at, min(most, self.rows - at), table, stretch)
+            yield at, Tile(self.first + at, rows, table, stretch)

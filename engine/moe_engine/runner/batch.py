@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine import _native
+from moe_engine.arithmetic import pieces
+from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Stretch, Tile
 from moe_engine.runner.positions import rope_positions
 from moe_engine.runner.sequences import Sequence
@@ -85,8 +87,18 @@ def build_tables(
         pages += sequence.pages
         first = end
     tiles = [
-        Tile(at, min(tile_rows, count - at), address + table_bytes(at, 0), _stretch(feeds[0], at))
-        for at in range(0, count, tile_rows)
+        Tile(at, length, address + table_bytes(at, 0), _stretch(feeds[0], at))
+        for at, length in pieces(count, tile_rows)
     ]
     tables = bytearray().join([*rows, np.array(pages, np.int64).tobytes()])
     return np.frombuffer(tables, np.int64), tiles
+
+
+def write_tables(ops: Ops, feeds: list[Feed], tile_rows: int) -> list[Tile]:
+    """Builds the tables in the device's scratch."""
+    rows = sum(len(feed.tokens) for feed in feeds)
+    pages = sum(len(feed.sequence.pages) for feed in feeds)
+    address = ops.scratch.take(table_bytes(rows, pages))
+    tables, tiles = build_tables(feeds, address, tile_rows)
+    ops.memory.write(address, tables)
+    return tiles

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine._native import MAX_ROWS
+from moe_engine.arithmetic import pieces
 from moe_engine.experts.host import HostExperts
 from moe_engine.memory.arena import Arena
 from moe_engine.models.base import Model
@@ -18,7 +19,7 @@ from moe_engine.ops.base import Ops
 from moe_engine.ops.phase import Phase, prefill_phase
 from moe_engine.ops.tensors import Tensor, Tile
 from moe_engine.protocol import EngineSettings, ExpertStats, RoutingTrace, Trace
-from moe_engine.runner.batch import Feed, build_tables, table_bytes
+from moe_engine.runner.batch import Feed, write_tables
 from moe_engine.runner.draft_vocabulary import scored_tokens
 from moe_engine.runner.embedding import Embeddings
 from moe_engine.runner.memory_plan import CPU_PACING, cut_tokens, fitting_chunk
@@ -236,7 +237,7 @@ class Runner:
         with ops.scratch:
             x = ops.empty(*inputs.shape)
             ops.memory.write(x.address, inputs)
-            self._results = program.run(ops, x, self._tiles(feeds))
+            self._results = program.run(ops, x, write_tables(ops, feeds, self.pacing.tile_rows))
         return [self.draw(row, draw) for row, draw in draws.items()]
 
     def _snapshot_rings(self, feed: Feed) -> None:
@@ -255,17 +256,9 @@ class Runner:
             self.ops.table = self.ngrams
             self.ngrams.fetch(feeds, decoding)
 
-    def _tiles(self, feeds: list[Feed]) -> list[Tile]:
-        rows = sum(len(feed.tokens) for feed in feeds)
-        pages = sum(len(feed.sequence.pages) for feed in feeds)
-        address = self.ops.scratch.take(table_bytes(rows, pages))
-        tables, tiles = build_tables(feeds, address, self.pacing.tile_rows)
-        self.ops.memory.write(address, tables)
-        return tiles
-
     def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
         ops = self.ops
-        tiles = self._tiles([feed])
+        tiles = write_tables(ops, [feed], self.pacing.tile_rows)
         x = ops.empty(len(feed.tokens), self.model.hidden)
         for first, rows, *_ in tiles:
             ops.memory.write(x.slice(first, rows).address, self._inputs_of(feed, first, rows))
@@ -285,9 +278,9 @@ class Runner:
 
     def _score(self, x: Tensor, on_logits: Callable[[Logits], None]) -> None:
         self.ops.phase = Phase.DECODE
-        for first in range(0, x.rows, MAX_ROWS):
+        for rows in pieces(x.rows, MAX_ROWS):
             with self.ops.scratch:
-                logits = self.model.logits(self.ops, x.slice(first, min(MAX_ROWS, x.rows - first)))
+                logits = self.model.logits(self.ops, x.slice(*rows))
                 on_logits(
                     self.ops.memory.read(logits.address, np.float32, logits.rows, logits.width)
                 )

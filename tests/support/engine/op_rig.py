@@ -3,14 +3,13 @@
 import contextlib
 from types import SimpleNamespace
 
-import numpy as np
-
 from moe_engine import _native
 from moe_engine.backends.cpu import CpuOps
 from moe_engine.backends.cuda import compiler, probe
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.memory import DeviceMemory
 from moe_engine.backends.cuda.ops import CudaOps
+from moe_engine.backends.cuda.self_test.arrays import Arrays
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB
 from moe_engine.memory.host import HostMemory
@@ -18,7 +17,6 @@ from moe_engine.memory.scratch import Scratch
 from moe_engine.model_file.formats import F32
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import KV_FORMATS, Matrix
-from moe_engine.runner.batch import build_tables, table_bytes
 from tests.support.engine.driver import kernel_cache
 from tests.support.engine.emulator import emulated_gpu
 
@@ -26,39 +24,16 @@ EXPERTS_USED = 6
 ONE_LAYER = SimpleNamespace(up=SimpleNamespace(width=32))
 
 
-class Rig:
+class Rig(Arrays):
     def __init__(self, ops, arena):
-        self.ops, self.arena = ops, arena
-
-    def place(self, array):
-        address = self.ops.scratch.take(array.nbytes)
-        self.ops.memory.write(address, array)
-        return address
-
-    def tensor(self, array):
-        out = self.ops.empty(*array.shape)
-        self.ops.memory.write(out.address, array.astype(np.float32))
-        return out
-
-    def floats(self, array):
-        return Matrix(F32, *np.atleast_2d(array).shape, self.place(array.astype(np.float32)))
+        super().__init__(ops)
+        self.arena = arena
 
     def matrix(self, format, blocks, width):
         return Matrix(format, len(blocks), width, self.place(blocks))
 
-    def read(self, tensor):
-        return self.ops.memory.read(tensor.address, np.float32, tensor.rows, tensor.width)
-
     def tile(self, feeds, decoding):
-        """Also counts the feeds' tokens as read."""
-        self.ops.phase = Phase.DECODE if decoding else Phase.PREFILL
-        rows = sum(len(feed.tokens) for feed in feeds)
-        address = self.ops.scratch.take(table_bytes(rows, 1024))
-        tables, (tile,) = build_tables(feeds, address, rows)
-        self.ops.memory.write(address, tables)
-        for feed in feeds:
-            feed.sequence.tokens += feed.tokens
-        return tile
+        return self.begin(Phase.DECODE if decoding else Phase.PREFILL, feeds)
 
 
 @contextlib.contextmanager

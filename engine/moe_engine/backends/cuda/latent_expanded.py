@@ -11,7 +11,7 @@ from moe_engine._native import (
     LATENT_RANK,
     LATENT_WIDTH,
 )
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, pieces
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.ops.expansion import Expansion
 from moe_engine.ops.tensors import Latent, Matrix, Tensor, Tile
@@ -34,8 +34,7 @@ def attend(
     _unpack_matrix(launch, room, layer, in_vram(layer.from_latent), for_keys=False)
     outputs = layer.heads * (layer.plain_dim + layer.value_dim)
     length = tile.stretch.position + tile.rows
-    for first in range(0, length, room.run_keys):
-        count = min(room.run_keys, length - first)
+    for first, count in pieces(length, room.run_keys):
         blocks = ceil_div(count * LATENT_WIDTH // 32, UNPACK_THREADS)
         launch("unpack_latents", (blocks,), UNPACK_THREADS, room.latents, first, count, fields)
         launch(

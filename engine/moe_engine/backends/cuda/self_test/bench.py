@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moe_engine import _native
 from moe_engine.backends.cpu import CpuOps
@@ -17,6 +15,7 @@ from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.memory import DeviceMemory, PinnedMemory
 from moe_engine.backends.cuda.ops import CudaOps
 from moe_engine.backends.cuda.sampler import DrawPacker, launch_sampler, take_workspace
+from moe_engine.backends.cuda.self_test.arrays import Arrays
 from moe_engine.backends.cuda.self_test.random_weights import RandomWeights
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import ExpertLayout
@@ -25,13 +24,13 @@ from moe_engine.memory.arena import Arena, Refused
 from moe_engine.memory.base import MIB, Block, Memory
 from moe_engine.memory.host import HostMemory
 from moe_engine.memory.scratch import Scratch
-from moe_engine.model_file.formats import F32, Format
+from moe_engine.model_file.formats import Format
 from moe_engine.model_file.reader import Disk
 from moe_engine.ops.base import Ops
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import KvFormat, Matrix, Tensor, Tile
 from moe_engine.protocol import EngineSettings
-from moe_engine.runner.batch import Feed, build_tables, table_bytes
+from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw, Logits, sample
 
 SCRATCH_BYTES = 8 * MIB
@@ -39,47 +38,23 @@ SCRATCH_BYTES = 8 * MIB
 SETTINGS = EngineSettings(model_path="", upload_share=0.5, threads=2)
 
 
-class Bench:
+class Bench(Arrays):
     """The CPU's bench. Each check gets the same random numbers on both benches."""
 
     def __init__(self, ops: Ops, weights: RandomWeights) -> None:
-        self.ops = ops
+        super().__init__(ops)
         self._weights = weights
         self.rng = np.random.default_rng(0)
 
-    def place(self, array: NDArray[Any]) -> int:
-        address = self.ops.scratch.take(array.nbytes)
-        self.ops.memory.write(address, array)
-        return address
-
-    def tensor(self, array: NDArray[Any]) -> Tensor:
-        return Tensor(self.place(array.astype(np.float32)), *array.shape)
-
     def normal(self, rows: int, width: int, deviation: float = 1.0) -> Tensor:
         return self.tensor(self.rng.normal(0, deviation, (rows, width)))
-
-    def floats(self, array: NDArray[Any]) -> Matrix:
-        rows, width = np.atleast_2d(array).shape
-        return Matrix(F32, rows, width, self.place(array.astype(np.float32)))
 
     def matrix(self, format: Format, rows: int, width: int) -> Matrix:
         blocks = self._weights.matrix(self.rng, format, rows, width)
         return Matrix(format, rows, width, self.place(blocks))
 
-    def read(self, tensor: Tensor) -> NDArray[np.float32]:
-        return self.ops.memory.read(tensor.address, np.float32, tensor.rows, tensor.width)
-
     def tile(self, phase: Phase, feeds: list[Feed]) -> Tile:
-        """Begins a forward pass over the feeds, and counts their tokens as read."""
-        self.ops.phase = phase
-        rows = sum(len(feed.tokens) for feed in feeds)
-        pages = sum(len(feed.sequence.pages) for feed in feeds)
-        address = self.ops.scratch.take(table_bytes(rows, pages))
-        tables, (tile,) = build_tables(feeds, address, rows)
-        self.ops.memory.write(address, tables)
-        for feed in feeds:
-            feed.sequence.tokens += feed.tokens
-        return tile
+        return self.begin(phase, feeds)
 
     def add_experts(self, total: Tensor, u: Tensor, logits: Tensor, layer: int) -> None:
         self.ops.add_experts(total, u, self.ops.route(u, logits, layer), 0.75)
