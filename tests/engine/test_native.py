@@ -73,7 +73,7 @@ def test_more_products_than_a_launch_holds_are_refused():
 
 
 def test_an_op_refuses_the_struct_of_another():
-    with pytest.raises(ValueError, match="another struct"):
+    with pytest.raises(ValueError, match="other structs"):
         _native.Cpu(1, "").convolve(_native.pack_row(**ROW))
 
 

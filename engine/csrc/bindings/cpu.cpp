@@ -6,9 +6,9 @@
 namespace moe {
 
 void bind_cpu(nb::module_& m) {
-    m.attr("SWIGLU") = SWIGLU;
-    m.attr("CLAMPED_SWIGLU") = CLAMPED_SWIGLU;
-    m.attr("GEGLU") = GEGLU;
+    CONSTANT(SWIGLU);
+    CONSTANT(CLAMPED_SWIGLU);
+    CONSTANT(GEGLU);
     CONSTANT(LIMITED_SWIGLU);
     CONSTANT(SWIGLU_LIMIT);
     CONSTANT(LOGIT);
@@ -42,30 +42,13 @@ void bind_cpu(nb::module_& m) {
                 cpu.dequantise({at<u8>(weights), format, rows, width}, at(out));
             },
             "out"_a, "weights"_a, "format"_a, "rows"_a, "width"_a)
-        .def(
-            "norm",
-            [](Cpu& cpu, u64 out, u64 x, u64 weight, u64 gate, int rows, int width, float epsilon) {
-                cpu.norm(at(out), at(x), at(weight), at(gate), rows, width, epsilon);
-            },
-            "out"_a, "x"_a, "weight"_a, "gate"_a, "rows"_a, "width"_a, "epsilon"_a)
-        .def(
-            "activate",
-            [](Cpu& cpu, u64 out, u64 gate, u64 up, int activation, int rows, int width) {
-                cpu.activate(at(out), at(gate), at(up), activation, rows, width);
-            },
-            "out"_a, "gate"_a, "up"_a, "activation"_a, "rows"_a, "width"_a)
-        .def(
-            "soft_cap",
-            [](Cpu& cpu, u64 values, float limit, int rows, int width) {
-                cpu.soft_cap(at(values), limit, rows, width);
-            },
-            "values"_a, "limit"_a, "rows"_a, "width"_a)
-        .def(
-            "add",
-            [](Cpu& cpu, u64 total, u64 x, u64 gate, float scale, int rows, int width) {
-                cpu.add(at(total), at(x), at(gate), scale, rows, width);
-            },
-            "total"_a, "x"_a, "gate"_a, "scale"_a, "rows"_a, "width"_a)
+        .def("norm", by_address(&Cpu::norm), "out"_a, "x"_a, "weight"_a, "gate"_a, "rows"_a,
+             "width"_a, "epsilon"_a)
+        .def("activate", by_address(&Cpu::activate), "out"_a, "gate"_a, "up"_a, "activation"_a,
+             "rows"_a, "width"_a)
+        .def("soft_cap", by_address(&Cpu::soft_cap), "values"_a, "limit"_a, "rows"_a, "width"_a)
+        .def("add", by_address(&Cpu::add), "total"_a, "x"_a, "gate"_a, "scale"_a, "rows"_a,
+             "width"_a)
         .def(
             "route",
             [](Cpu& cpu, u64 experts, u64 weights, u64 logits, int rows, int count, int used,

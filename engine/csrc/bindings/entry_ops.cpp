@@ -10,20 +10,6 @@ struct Angles {
     static void of(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
 };
 
-// An op's structs from their bytes, which follow each other.
-template <class... Structs>
-static std::tuple<Structs...> split_up(const nb::bytes& packed) {
-    if (packed.size() != (sizeof(Structs) + ...))
-        throw std::invalid_argument("these bytes are other structs");
-    const char* at = packed.c_str();
-    auto next = [&]<class S>(S value) {
-        std::memcpy(&value, at, sizeof(S));
-        at += sizeof(S);
-        return value;
-    };
-    return {next(Structs{})...};
-}
-
 // Defines a function that calls body(structs..., row, column) for every row and column.
 template <class... Structs, class Body>
 static void def_pointwise(nb::module_& m, const char* name, Body body) {

@@ -10,7 +10,7 @@ namespace moe {
 
 template <class Type, size_t Offset>
 struct Field {
-    using Value = std::conditional_t<std::is_pointer_v<Type>, u64, Type>;  // as Python gives it
+    using Value = Given<Type>;
     static constexpr size_t OFFSET = Offset;
     const char* name;
 

@@ -6,16 +6,14 @@
 namespace moe {
 
 void bind_reader(nb::module_& m) {
-    m.attr("SECTOR") = SECTOR;
-    m.attr("SHARD_STRIDE") = SHARD_STRIDE;
+    CONSTANT(SECTOR);
+    CONSTANT(SHARD_STRIDE);
     nb::exception<ReadError>(m, "ReadError");
     nb::class_<Reader>(m, "Reader")
         .def(
             "__init__",
             [](Reader* self, const std::vector<nb::bytes>& names, int threads, bool try_direct) {
-                std::vector<std::string> paths;
-                for (const nb::bytes& name : names) paths.emplace_back(name.c_str(), name.size());
-                new (self) Reader(paths, threads, try_direct);
+                new (self) Reader(as_paths(names), threads, try_direct);
             },
             "paths"_a, "threads"_a, "try_direct"_a)
         .def(

@@ -8,15 +8,6 @@
 
 namespace moe {
 
-// Gives Python a function that takes addresses where this one takes pointers.
-template <class... Arguments>
-static auto by_address(void (*function)(Cpu&, Arguments...)) {
-    return [function](Cpu& cpu,
-                      std::conditional_t<std::is_pointer_v<Arguments>, u64, Arguments>... values) {
-        function(cpu, (Arguments)values...);
-    };
-}
-
 static void bind_stream_ops(nb::module_& m) {
     m.def("grouped_norm", by_address(grouped_norm), "cpu"_a, "out"_a, "x"_a, "weight"_a, "gate"_a,
           "runs"_a, "weight_rows"_a, "width"_a, "epsilon"_a);
@@ -68,10 +59,8 @@ static void bind_row_table(nb::module_& m) {
             "__init__",
             [](RowTable* self, const std::vector<nb::bytes>& names, const Cpu& cpu, u64 offset,
                u64 row_bytes, int format, int width, float scale, int cached_rows) {
-                std::vector<std::string> paths;
-                for (const nb::bytes& name : names) paths.emplace_back(name.c_str(), name.size());
-                new (self)
-                    RowTable(paths, cpu, {offset, row_bytes, format, width, scale}, cached_rows);
+                new (self) RowTable(as_paths(names), cpu, {offset, row_bytes, format, width, scale},
+                                    cached_rows);
             },
             "paths"_a, "cpu"_a, "offset"_a, "row_bytes"_a, "format"_a, "width"_a, "scale"_a,
             "cached_rows"_a)

@@ -5,46 +5,24 @@
 namespace moe {
 
 void bind_vision(nb::module_& m) {
-    m.attr("PATCH_VALUES") = PATCH_VALUES;
-    m.attr("VISION_HEAD") = VISION_HEAD;
+    CONSTANT(PATCH_VALUES);
+    CONSTANT(VISION_HEAD);
     m.attr("VISION_STORE") = int(VISION_STORE);
     m.attr("VISION_ADD") = int(VISION_ADD);
     m.attr("VISION_TANH_GELU") = int(VISION_TANH_GELU);
     m.attr("VISION_EXACT_GELU") = int(VISION_EXACT_GELU);
     nb::class_<CpuVision>(m, "CpuVision")
         .def(nb::init<Cpu&>(), "cpu"_a, nb::keep_alive<1, 2>())
-        .def(
-            "matrix",
-            [](CpuVision& cpu, u64 out, u64 data, int format, int rows, int width, int padded_rows,
-               int padded_width) {
-                cpu.matrix(at(out), at<u8>(data), format, rows, width, padded_rows, padded_width);
-            },
-            "out"_a, "data"_a, "format"_a, "rows"_a, "width"_a, "padded_rows"_a, "padded_width"_a)
-        .def(
-            "vector",
-            [](CpuVision& cpu, u64 out, u64 data, int format, int count, int padded_count) {
-                cpu.vector(at(out), at<u8>(data), format, count, padded_count);
-            },
-            "out"_a, "data"_a, "format"_a, "count"_a, "padded_count"_a)
-        .def(
-            "patches",
-            [](CpuVision& cpu, u64 out, u64 rgb, int columns, int first, int count) {
-                cpu.patches(at(out), at<u8>(rgb), columns, first, count);
-            },
-            "out"_a, "rgb"_a, "columns"_a, "first"_a, "count"_a)
-        .def(
-            "positions",
-            [](CpuVision& cpu, u64 out, u64 table, int side, int width, int rows, int columns) {
-                cpu.positions(at(out), at(table), side, width, rows, columns);
-            },
-            "out"_a, "table"_a, "side"_a, "width"_a, "rows"_a, "columns"_a)
-        .def(
-            "norm",
-            [](CpuVision& cpu, u64 out, u64 x, u64 weight, u64 bias, int rows, int width,
-               float epsilon) {
-                cpu.norm(at(out), at(x), at(weight), at(bias), rows, width, epsilon);
-            },
-            "out"_a, "x"_a, "weight"_a, "bias"_a, "rows"_a, "width"_a, "epsilon"_a)
+        .def("matrix", by_address(&CpuVision::matrix), "out"_a, "data"_a, "format"_a, "rows"_a,
+             "width"_a, "padded_rows"_a, "padded_width"_a)
+        .def("vector", by_address(&CpuVision::vector), "out"_a, "data"_a, "format"_a, "count"_a,
+             "padded_count"_a)
+        .def("patches", by_address(&CpuVision::patches), "out"_a, "rgb"_a, "columns"_a, "first"_a,
+             "count"_a)
+        .def("positions", by_address(&CpuVision::positions), "out"_a, "table"_a, "side"_a,
+             "width"_a, "rows"_a, "columns"_a)
+        .def("norm", by_address(&CpuVision::norm), "out"_a, "x"_a, "weight"_a, "bias"_a, "rows"_a,
+             "width"_a, "epsilon"_a)
         .def(
             "multiply",
             [](CpuVision& cpu, u64 out, u64 x, u64 panels, u64 bias, int rows, int outputs,

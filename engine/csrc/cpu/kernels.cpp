@@ -13,9 +13,9 @@
 namespace moe::MOE_ISA {
 
 extern const Kernels kernels = {
-    MOE_NAME(MOE_ISA), pack, multiply,   dequantise,        norm,   activate_all,
-    cap_all,           gate, add_scaled, prepare_attention, attend, attend_latent, attend_entries, convolve,
-    delta_rule,
+    MOE_NAME(MOE_ISA), pack,     multiply,   dequantise,        norm,   activate_all,
+    cap_all,           gate,     add_scaled, prepare_attention, attend, attend_latent,
+    attend_entries,    convolve, delta_rule,
 };
 
 }  // namespace moe::MOE_ISA

@@ -45,7 +45,7 @@ struct AttentionTask {
     const Attention* layer;
     const float* queries;  // [rows, heads, dim], rotated and scaled
     int first_row, rows, kv_head, split;
-    float* partials;  // [queries, dim + 8]: the weighted sum, the top score, the sum of weights
+    float* partials;      // [queries, dim + 8]: the weighted sum, the top score, the sum of weights
     Selection selection;  // if it leaves groups out, there is one row, and splits count its entries
 };
 
@@ -60,7 +60,6 @@ struct Kernels {
                      Packed* panel);
     void (*dequantise)(Matrix weights, float* out);
     void (*norm)(const float* x, const float* weight, int width, float epsilon, float* out);
-    // Without `up`, it is taken for ones.
     void (*activate_all)(const float* gate, const float* up, int count, int activation, float* out);
     void (*cap_all)(float* values, int count, float limit);
     void (*gate)(const float* logits, int count, float* values);

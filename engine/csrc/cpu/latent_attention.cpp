@@ -76,19 +76,10 @@ static void attend_rows(Cpu& cpu, const SharedKeyQueries& q, int first, int coun
             attend(first + r, split, queries + r * q.heads * q.width, partials + task * each);
     });
     cpu.for_rows(count * q.heads, LATENT_SPLITS * LATENT_RANK, [&](int i) {
-        const int r = i / q.heads, head = i % q.heads, used = splits(r);
+        const int r = i / q.heads, head = i % q.heads;
         const float* partial = partials + r * LATENT_SPLITS * each + head * LATENT_PARTIAL;
         const float sink = q.sinks ? q.sinks[head] : -INFINITY;
-        float top = sink, *out = queries + i * q.width;
-        for (int s = 0; s < used; s++) top = std::max(top, partial[s * each + LATENT_RANK]);
-        float total = softmax_term(sink - top);
-        std::fill_n(out, LATENT_RANK, 0.0f);
-        for (int s = 0; s < used; s++, partial += each) {
-            const float factor = softmax_term(partial[LATENT_RANK] - top);
-            total += factor * partial[LATENT_RANK + 1];
-            cpu.kernels.add_scaled(out, partial, factor, LATENT_RANK);
-        }
-        for (int d = 0; d < LATENT_RANK; d++) out[d] /= total;
+        cpu.merge_splits(partial, each, splits(r), LATENT_RANK, sink, queries + i * q.width);
     });
 }
 

@@ -72,6 +72,20 @@ void Cpu::multiply(Matrix weights, const Input* inputs, int count, float* out, i
         kernels.add_scaled(out + size_t(i) * stride, weights.bias, 1.0f, weights.rows);
 }
 
+void Cpu::merge_splits(const float* partial, size_t pitch, int splits, int dim, float sink,
+                       float* out) const {
+    float top = sink;
+    for (int s = 0; s < splits; s++) top = std::max(top, partial[s * pitch + dim]);
+    float total = softmax_term(sink - top);
+    std::fill_n(out, dim, 0.0f);
+    for (int s = 0; s < splits; s++, partial += pitch) {
+        const float factor = softmax_term(partial[dim] - top);
+        total += factor * partial[dim + 1];
+        kernels.add_scaled(out, partial, factor, dim);
+    }
+    for (int d = 0; d < dim; d++) out[d] /= total;
+}
+
 void Cpu::linear(const float* x, int rows, const std::vector<CpuProduct>& products) {
     constexpr int SLICE = 64;
     activations_.assign(*this, x, rows, products[0].weights.width);
@@ -103,8 +117,7 @@ void Cpu::norm(float* out, const float* x, const float* weight, const float* gat
 void Cpu::activate(float* out, const float* gate, const float* up, int activation, int rows,
                    int width) {
     for_rows(rows, width, [&](i64 r) {
-        const float* own_up = up ? up + r * width : nullptr;
-        kernels.activate_all(gate + r * width, own_up, width, activation, out + r * width);
+        kernels.activate_all(gate + r * width, up + r * width, width, activation, out + r * width);
     });
 }
 
@@ -182,17 +195,8 @@ void Cpu::attend_tile(const Attention& a, const float* queries, int first_row, i
         const float* partial =
             &partials_[head / group * splits * each + (r * group + head % group) * (dim + 8)];
         i64 at = first_row * a.heads + i;
-        const float sink = a.sinks ? a.sinks[head] : -INFINITY;
-        float top = sink, *out = a.out + at * dim;
-        for (int s = 0; s < splits; s++) top = std::max(top, partial[s * each + dim]);
-        float total = softmax_term(sink - top);
-        std::fill_n(out, dim, 0.0f);
-        for (int s = 0; s < splits; s++, partial += each) {
-            float factor = softmax_term(partial[dim] - top);
-            total += factor * partial[dim + 1];
-            kernels.add_scaled(out, partial, factor, dim);
-        }
-        for (int d = 0; d < dim; d++) out[d] /= total;
+        float* out = a.out + at * dim;
+        merge_splits(partial, each, splits, dim, a.sinks ? a.sinks[head] : -INFINITY, out);
         for (int d = 0; is_rotated(a.kv_format) && d < dim; d += 32) rotate(out + d);
         if (a.gated) kernels.gate(a.q + (2 * at + 1) * dim, dim, out);
     });

@@ -45,6 +45,10 @@ public:
 
     // For a task of the pool: one slice of a matrix.
     void multiply(Matrix weights, const Input* inputs, int count, float* out, int stride) const;
+    // Joins a head's partial results, which are `pitch` apart. Each has `dim` weighted sums, the
+    // top score and the sum of weights. The sink is a score that takes weight and has no value.
+    void merge_splits(const float* partial, size_t pitch, int splits, int dim, float sink,
+                      float* out) const;
 
     // Calls body(row), on one thread unless there are enough values to be worth sharing.
     template <class Body>

@@ -49,8 +49,7 @@ static void norm(const float* x, const float* weight, int width, float epsilon, 
 // A loop without a branch for each case, which the compiler can vectorise.
 template <int ACTIVATION>
 static void activate_each(const float* gate, const float* up, int count, float* out) {
-    for (int i = 0; i < count && up; i++) out[i] = activate(gate[i], up[i], ACTIVATION);
-    for (int i = 0; i < count && !up; i++) out[i] = activate(gate[i], 1.0f, ACTIVATION);
+    for (int i = 0; i < count; i++) out[i] = activate(gate[i], up[i], ACTIVATION);
 }
 
 static void activate_all(const float* gate, const float* up, int count, int activation,

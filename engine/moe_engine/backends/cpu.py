@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from moe_engine import _native
 from moe_engine._native import DELTA_DIM, LATENT_WIDTH
+from moe_engine.arithmetic import pieces
 from moe_engine.backends.cpu_streams import CpuStreamOps
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import Activation
@@ -65,12 +66,11 @@ class CpuOps(CpuStreamOps):
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         assert all(m.width == x.width for m in matrices)
         outs = [self.empty(x.rows, m.rows) for m in matrices]
-        for first in range(0, x.rows, ROWS_AT_ONCE):
+        for first, rows in pieces(x.rows, ROWS_AT_ONCE):
             products = [
                 _product(m, out.slice(first, 0)) for m, out in zip(matrices, outs, strict=True)
             ]
-            inputs = x.slice(first, min(ROWS_AT_ONCE, x.rows - first))
-            self._cpu.linear(inputs.address, inputs.rows, products)
+            self._cpu.linear(x.slice(first, rows).address, rows, products)
         return outs
 
     def add_linear(
@@ -84,14 +84,14 @@ class CpuOps(CpuStreamOps):
         (y,) = self.linear(x, matrix)
         self._cpu.add(total.address, y.address, gate.address if gate else 0, scale, y.rows, y.width)
 
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = self.empty(gate.rows, gate.width)
-        addresses = out.address, gate.address, up.address if up else 0
+        addresses = out.address, gate.address, up.address
         self._cpu.activate(*addresses, activation.value, out.rows, out.width)
         return out
 
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        self._cpu.add(total.address, x.address, 0, scale, x.rows, x.width)
+    def add(self, total: Tensor, x: Tensor) -> None:
+        self._cpu.add(total.address, x.address, 0, 1.0, x.rows, x.width)
 
     def add_norm(
         self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None

@@ -100,12 +100,12 @@ class Ops(StreamOps, EntryOps):
         """total += scale * sigmoid(gate) * (matrix x + bias), with one gate for each row."""
 
     @abstractmethod
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
-        """Joins gate and up, as in silu(gate) * up. Without `up`, it is taken for ones."""
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """Joins gate and up, as in silu(gate) * up."""
 
     @abstractmethod
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        """total += scale * x"""
+    def add(self, total: Tensor, x: Tensor) -> None:
+        """total += x"""
 
     @abstractmethod
     def add_norm(

@@ -156,10 +156,10 @@ class CountingOps(PackedEntryOps):
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         return [self.empty(x.rows, matrix.rows) for matrix in matrices]
 
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return self.empty(gate.rows, gate.width)
 
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+    def add(self, total: Tensor, x: Tensor) -> None:
         """Works in place."""
 
     def add_norm(

@@ -34,10 +34,10 @@ def test_norms_activations_sums_and_caps(tuned_backend):
         mild = r.tensor(rng.normal(size=(3, 2304)))
         for activation in Activation:
             yield r.read(r.ops.activate(gate, x, activation))
-            yield r.read(r.ops.activate(mild, None, activation))
+            yield r.read(r.ops.activate(mild, x, activation))
         total = r.ops.zeros(3, 2304)
         r.ops.add(total, x)
-        r.ops.add(total, gate, 0.25)
+        r.ops.add(total, gate)
         yield r.read(total)
         for factor in (None, r.floats(np.array([0.3]))):
             r.ops.add_norm(mild, x, r.floats(rng.normal(size=2304)), 1e-6, factor)

@@ -105,9 +105,9 @@ def matvec(
 
 
 def activate(
-    launch: Launcher, out: Tensor, gate: Tensor, up: Tensor | None, activation: Activation
+    launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, activation: Activation
 ) -> None:
-    arguments = out.address, gate.address, up.address if up else 0, out.width, activation.value
+    arguments = out.address, gate.address, up.address, out.width, activation.value
     launch("activate_rows", (out.rows,), row_threads(out.width), *arguments)
 
 

@@ -128,14 +128,13 @@ class CudaOps(CudaStreamOps):
             operand = gemm.operand_of(launch, self.scratch, x, matrices)
             gemm.multiply(launch, operand, products, epilogue)
 
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = self.empty(gate.rows, gate.width)
         matmul.activate(self.launch, out, gate, up, activation)
         return out
 
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        arguments = total.address, x.address, x.width, float(scale)
-        self.launch("add_rows", (x.rows,), row_threads(x.width), *arguments)
+    def add(self, total: Tensor, x: Tensor) -> None:
+        self.launch("add_rows", (x.rows,), row_threads(x.width), total.address, x.address, x.width)
 
     def add_norm(
         self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None

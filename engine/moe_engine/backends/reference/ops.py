@@ -114,12 +114,11 @@ class ReferenceOps(ReferenceStreamOps, ReferenceEntryOps):
         y = scale * _product(x, matrix)
         floats(*total).add_(y * floats(*gate).sigmoid() if gate else y)
 
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
-        ups = floats(*up) if up else torch.ones(1)
-        return self._result(_activate(floats(*gate), ups, activation))
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return self._result(_activate(floats(*gate), floats(*up), activation))
 
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        floats(*total).add_(scale * floats(*x))
+    def add(self, total: Tensor, x: Tensor) -> None:
+        floats(*total).add_(floats(*x))
 
     def add_norm(
         self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None

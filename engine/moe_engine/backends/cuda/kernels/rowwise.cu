@@ -1,21 +1,15 @@
 // Ops on single rows. One block for each row, whose width is a multiple of 4.
-#include "reduce.cuh"
+#include "fours.cuh"
 #include "tables.h"
 
 using namespace moe;
 
-MOE_INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+// Values k to k + 3 of this block's row.
+MOE_INLINE float4& four(const float* x, int width, int k) { return four(x, blockIdx.x, width, k); }
 
-// Values k to k + 3 of this block's row, through `activate` if there is a gate.
-MOE_INLINE float4 gated(float4 v, const float* gate, int width, int k, int activation = SWIGLU) {
-    if (!gate) return v;
-    float4 g = *(const float4*)(gate + i64(blockIdx.x) * width + k);
-    return {activate(g.x, v.x, activation), activate(g.y, v.y, activation),
-            activate(g.z, v.z, activation), activate(g.w, v.w, activation)};
-}
-
-MOE_INLINE float4& four(const float* x, int width, int k) {
-    return *(float4*)(x + i64(blockIdx.x) * width + k);
+MOE_INLINE float4 activated(float4 gate, float4 up, int activation) {
+    return {activate(gate.x, up.x, activation), activate(gate.y, up.y, activation),
+            activate(gate.z, up.z, activation), activate(gate.w, up.w, activation)};
 }
 
 // What gives this block's row a mean square of 1. It also asks for the weights, which come next.
@@ -33,17 +27,15 @@ extern "C" __global__ void rms_norm(float* out, const float* x, const float* wei
                                     const float* gate, int width, float epsilon) {
     const float f = norm_factor(x, weight, width, epsilon);
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        float4 normal = times(four(x, width, k), {f, f, f, f});
-        four(out, width, k) = gated(times(normal, *(const float4*)(weight + k)), gate, width, k);
+        const float4 v = times(times(four(x, width, k), f), *(const float4*)(weight + k));
+        four(out, width, k) = gate ? activated(four(gate, width, k), v, SWIGLU) : v;
     }
 }
 
 extern "C" __global__ void activate_rows(float* out, const float* gate, const float* up, int width,
                                          int activation) {
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        const float4 v = up ? four(up, width, k) : float4{1, 1, 1, 1};
-        four(out, width, k) = gated(v, gate, width, k, activation);
-    }
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
+        four(out, width, k) = activated(four(gate, width, k), four(up, width, k), activation);
 }
 
 // total = (total + the norm of x) * *factor, or without the factor if it is null.
@@ -51,19 +43,14 @@ extern "C" __global__ void add_norm(float* total, const float* x, const float* w
                                     const float* factor, int width, float epsilon) {
     const float f = norm_factor(x, weight, width, epsilon), after = factor ? *factor : 1.0f;
     for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        const float4 normal = times(four(x, width, k), {f, f, f, f});
-        const float4 t = four(total, width, k), v = times(normal, *(const float4*)(weight + k));
-        four(total, width, k) = {(t.x + v.x) * after, (t.y + v.y) * after, (t.z + v.z) * after,
-                                 (t.w + v.w) * after};
+        const float4 v = times(times(four(x, width, k), f), *(const float4*)(weight + k));
+        four(total, width, k) = times(plus(four(total, width, k), v), after);
     }
 }
 
-extern "C" __global__ void add_rows(float* total, const float* x, int width, float scale) {
-    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x) {
-        const float4 t = four(total, width, k), v = four(x, width, k);
-        four(total, width, k) = {fmaf(scale, v.x, t.x), fmaf(scale, v.y, t.y),
-                                 fmaf(scale, v.z, t.z), fmaf(scale, v.w, t.w)};
-    }
+extern "C" __global__ void add_rows(float* total, const float* x, int width) {
+    for (int k = 4 * threadIdx.x; k < width; k += 4 * blockDim.x)
+        four(total, width, k) = plus(four(total, width, k), four(x, width, k));
 }
 
 // One thread for each value, since rows of logits are few, and long.

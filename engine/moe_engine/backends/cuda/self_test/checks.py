@@ -92,15 +92,15 @@ def norm_for_product(
     yield Result(bench.read(ops.linear(x, matrix)[0]), ROUNDED_ACTIVATIONS)
 
 
-def activate(bench: Bench, activation: Activation, has_up: bool) -> Results:
+def activate(bench: Bench, activation: Activation) -> Results:
     gate = bench.normal(3, 2304, 4)
-    out = bench.ops.activate(gate, bench.normal(3, 2304) if has_up else None, activation)
+    out = bench.ops.activate(gate, bench.normal(3, 2304), activation)
     yield Result(bench.read(out), F32_SUMS)
 
 
 def add(bench: Bench) -> Results:
     total = bench.normal(3, 2304)
-    bench.ops.add(total, bench.normal(3, 2304), 0.75)
+    bench.ops.add(total, bench.normal(3, 2304))
     yield Result(bench.read(total), F32_SUMS)
 
 

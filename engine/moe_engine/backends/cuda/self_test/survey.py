@@ -122,11 +122,11 @@ class Survey(EntrySurvey):
     ) -> None:
         self.linear(x, matrix)
 
-    def activate(self, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
-        self.note("activations", checks.activate, activation, up is not None)
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        self.note("activations", checks.activate, activation)
         return gate
 
-    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+    def add(self, total: Tensor, x: Tensor) -> None:
         self.note("sums", checks.add)
 
     def add_norm(
