@@ -15,6 +15,7 @@ T = TypeVar("T")
 Wait = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
+_NO_TAG = re.compile(r"[^<]*")
 _MAX_GAP = 1024  # of white space between two tags; bounds look-ahead, and so keeps time linear
 _MAX_MATCH = 32  # characters, of a pattern for `find`
 
@@ -121,6 +122,10 @@ class Scanner:
         """As much of a run of characters as has arrived."""
         match = run.match(self._text, self._cursor)
         return self.take(match.end() - self._cursor if match else 0)
+
+    def take_to_tag(self) -> str:
+        """What has arrived before the next <, or else that character."""
+        return self.take_run(_NO_TAG) or self.take(1)
 
     def char(self, at: int = 0) -> Wait[str]:
         """The character at `at`, once it has arrived. Empty where the model ended its reply."""

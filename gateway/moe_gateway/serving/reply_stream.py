@@ -74,7 +74,6 @@ class ReplyStream:
         self._demands = demands
         self._stop_tokens = prepared.options.stop_tokens
         self._has_grammar = prepared.guidance.grammar is not None
-        self._must_call = demands.tool_choice == "required" or demands.tool_name is not None
         self._strict_tools = {tool.name for tool in demands.tools if tool.strict}
         self._end_tokens = vocabulary.end_tokens
         self._decoder = StreamDecoder(vocabulary)
@@ -159,7 +158,7 @@ class ReplyStream:
 
     def _grammar_cut_in(self) -> bool:
         """Whether a grammar ended free text after a call, which may have been a mere mention."""
-        free_text = not self._must_call and self._demands.response_schema is None
+        free_text = not self._demands.must_call and self._demands.response_schema is None
         return free_text and self._has_grammar and not self._saw_end_token
 
     def _checked(self, events: list[ReplyEvent]) -> Iterator[Event]:
@@ -197,7 +196,7 @@ class ReplyStream:
     def _unmet_demand(self, ended_by_itself: bool) -> Failed | None:
         if self._has_calls:
             return None
-        if self._must_call and ended_by_itself:
+        if self._demands.must_call and ended_by_itself:
             return Failed("the model made no valid call, which tool_choice requires; try again")
         schema = self._demands.response_schema
         if schema is not None and (problem := Validator().problem(schema, self._answer.getvalue())):

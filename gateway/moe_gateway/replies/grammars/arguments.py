@@ -8,6 +8,7 @@ from functools import cached_property
 
 from moe_gateway.replies.grammars.lark import Rules, quoted, slashed
 from moe_gateway.replies.grammars.raw_text import RawText
+from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.grammars.trials import GrammarTooLarge
 from moe_gateway.replies.schemas.keywords import ALL_TYPES, Schema, listed, type_name
 from moe_gateway.replies.schemas.parameters import Parameters
@@ -50,14 +51,15 @@ class ArgumentGrammar(ABC):
     def _parameters(self) -> Parameters:
         return Parameters(self._tool.parameters)
 
-    def any_call(self) -> str:
-        return self._call(f"({self._key(None)} {self._text.rule})*")
+    def call(self, name: str, enforce: bool) -> str:
+        """The expression for a call, which with `enforce` fits the schema if any call can. The
+        names of new rules begin with `name`."""
+        if enforce and (bodies := self._bodies(name)):
+            return self._call(" | ".join(bodies))
+        return unless_strict(self._call(self._any_arguments()), self._tool)
 
-    def fitting_call(self, name: str) -> str | None:
-        """The expression for a call that fits the schema, or None if none does. The names of new
-        rules begin with `name`."""
-        bodies = self._bodies(name)
-        return self._call(" | ".join(bodies)) if bodies else None
+    def _any_arguments(self) -> str:
+        return f"({self._key(None)} {self._text.rule})*"
 
     @abstractmethod
     def _call(self, body: str) -> str:

@@ -11,7 +11,6 @@ from moe_gateway.replies.formats.tagged.grammar import TaggedGrammar
 from moe_gateway.replies.grammars.arguments import ArgumentGrammar
 from moe_gateway.replies.grammars.lark import Rules, quoted, tag
 from moe_gateway.replies.grammars.raw_text import RawText, text_without
-from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.markdown import SENTENCE_ENDS
 from moe_gateway.replies.schemas.keywords import Schema
 from moe_gateway.replies.schemas.tools import Tool
@@ -58,9 +57,9 @@ class DsmlGrammar(TaggedGrammar):
         return text
 
     def _call(self, name: str, tool: Tool, enforce: bool) -> str:
-        pairs = _PairGrammar(self._rules, tool, self._text, self._tags, self._special)
-        fitting = pairs.fitting_call(name) if enforce else None
-        return fitting or unless_strict(pairs.any_call(), tool)
+        return _PairGrammar(self._rules, tool, self._text, self._tags, self._special).call(
+            name, enforce
+        )
 
     def _first_marker(self) -> str:
         return self._marked(self._tags.list_start)
@@ -88,9 +87,9 @@ class _PairGrammar(ArgumentGrammar):
         self._tags = tags
         self._special = special
 
-    def any_call(self) -> str:
+    def _any_arguments(self) -> str:
         other = f"{_AS_JSON} {self._rules.named('json', _ANY_JSON)} {self._text.closer}"
-        return self._call(f"({self._key(None)} ({self._text.rule} | {other}))*")
+        return f"({self._key(None)} ({self._text.rule} | {other}))*"
 
     def _call(self, body: str) -> str:
         return quoted(f'{self._tool.name}">') + f" ({body})"

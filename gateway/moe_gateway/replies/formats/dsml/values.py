@@ -16,7 +16,6 @@ from moe_gateway.replies.scanner import Broken, Scanner, Wait
 from moe_gateway.replies.schemas.parameters import Parameters
 
 _MAX_SEARCHES = 32  # in one reply; each may read to its end
-_NO_TAG = re.compile(r"[^<]*")
 _MISSPELT_CLOSER = re.compile(rf"</(?:[｜|]{{1,2}}DSML[^<>\n]{{0,30}}>?|{PARAMETER}>)\s*+\Z")
 
 
@@ -74,7 +73,7 @@ class ValueReader:
                         return whole
                     shows_markup = True
                 depth = max(depth + self._nesting(tag), 0)
-            text.write(scanner.take_run(_NO_TAG) or scanner.take(1))
+            text.write(scanner.take_to_tag())
         raise Broken
 
     def has_stray_closer(self) -> Wait[bool]:

@@ -6,12 +6,11 @@ from functools import cached_property
 from itertools import count
 
 from moe_gateway.replies.formats.gemma.tags import CALL, QUOTE, spell_key
-from moe_gateway.replies.formats.tagged.grammar import TaggedGrammar
+from moe_gateway.replies.formats.tagged.grammar import Gaps, TaggedGrammar
 from moe_gateway.replies.formats.tagged.raw_reader import NAME_CHARS
 from moe_gateway.replies.grammars.arguments import MAX_UNORDERED, ArgumentGrammar, Case
 from moe_gateway.replies.grammars.lark import Rules, quoted
 from moe_gateway.replies.grammars.raw_text import RawText
-from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.schemas.keywords import Schema
 from moe_gateway.replies.schemas.tools import Tool
 
@@ -26,6 +25,7 @@ _NEED_JSON = frozenset(
 
 class GemmaGrammar(TaggedGrammar):
     call_initials = NAME_CHARS + ":"
+    gaps = Gaps("", "", "")
 
     @cached_property
     def _text(self) -> RawText:
@@ -38,13 +38,7 @@ class GemmaGrammar(TaggedGrammar):
         return text
 
     def _call(self, name: str, tool: Tool, enforce: bool) -> str:
-        values = _ValueGrammar(self._rules, tool, self._text, name)
-        fitting = values.fitting_call(name) if enforce else None
-        return fitting or unless_strict(values.any_call(), tool)
-
-    def _after_marker(self, several: bool) -> str:
-        one = f"call {self._tag(self._tags.call_end)}"
-        return f"{one} ({self._tag(self._tags.call_start)} {one})*" if several else one
+        return _ValueGrammar(self._rules, tool, self._text, name).call(name, enforce)
 
 
 class _ValueGrammar(ArgumentGrammar):
@@ -58,8 +52,8 @@ class _ValueGrammar(ArgumentGrammar):
         # By the id() of the schemas, which are kept so that it stays theirs.
         self._values: dict[tuple[int, ...], tuple[str | None, list[Schema]]] = {}
 
-    def any_call(self) -> str:
-        return self._call("any_members")
+    def _any_arguments(self) -> str:
+        return "any_members"
 
     def _call(self, body: str) -> str:
         start = quoted(f"{CALL}{self._tool.name}{{")

@@ -16,7 +16,6 @@ from moe_gateway.replies.scanner import Broken, Scanner, Wait
 from moe_gateway.replies.schemas.parameters import Parameters
 
 _KEY_END = re.compile(f"[{re.escape(NOT_IN_KEYS)}]")
-_NO_TAG = re.compile(r"[^<]*")
 _ANY_TAG = re.compile("|".join(map(re.escape, (QUOTE, TAGS.call_start, TAGS.call_end))))
 _BEFORE_VALUES = (":", "=", "[", ",")
 # In a string without its opening quote, these may be no part of it.
@@ -89,7 +88,7 @@ class GemmaValues(LooseJson):
         while (yield from scanner.char()):
             if not (yield from scanner.sees(QUOTE)):
                 holds_call |= yield from scanner.sees(TAGS.call_start)
-                piece = scanner.take_run(_NO_TAG) or scanner.take(1)
+                piece = scanner.take_to_tag()
             elif in_example:
                 in_example = False
                 piece = scanner.take(len(QUOTE))

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from moe_gateway.replies.formats.glm.tags import KEY, KEY_END, VALUE, VALUE_END
-from moe_gateway.replies.formats.tagged.grammar import TaggedGrammar
+from moe_gateway.replies.formats.tagged.grammar import Gaps, TaggedGrammar
 from moe_gateway.replies.formats.tagged.raw_reader import NAME_CHARS
 from moe_gateway.replies.grammars.arguments import ArgumentGrammar
 from moe_gateway.replies.grammars.lark import Rules, quoted, tag
 from moe_gateway.replies.grammars.raw_text import RawText
-from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.schemas.tools import Tool
 
 _BREAK = r'"\n"?'
@@ -20,19 +19,14 @@ _ANY_KEY = r"/[^<>\s][^<>\n]{0,99}/"
 
 class GlmGrammar(TaggedGrammar):
     call_initials = NAME_CHARS
+    gaps = Gaps("", _BREAK, _BREAK)
 
     @cached_property
     def _text(self) -> RawText:
         return RawText.add(self._rules, self._special, VALUE_END, VALUE)
 
     def _call(self, name: str, tool: Tool, enforce: bool) -> str:
-        pairs = _PairGrammar(self._rules, tool, self._text, self._special)
-        fitting = pairs.fitting_call(name) if enforce else None
-        return fitting or unless_strict(pairs.any_call(), tool)
-
-    def _after_marker(self, several: bool) -> str:
-        one = f"call {_BREAK} {self._tag(self._tags.call_end)}"
-        return f"{one} ({_BREAK} {self._tag(self._tags.call_start)} {one})*" if several else one
+        return _PairGrammar(self._rules, tool, self._text, self._special).call(name, enforce)
 
 
 class _PairGrammar(ArgumentGrammar):

@@ -13,7 +13,6 @@ from moe_gateway.replies.formats.tagged.raw_reader import RawReader
 from moe_gateway.replies.formats.tagged.tags import CALL_END, CALL_START, Tags
 from moe_gateway.replies.scanner import Ambiguous, Broken, Scanner, Unbounded, Wait
 
-_NO_TAG = re.compile(r"[^<]*")
 _VALUE_TAG = re.compile(f"{VALUE}|{VALUE_END}")
 
 
@@ -80,7 +79,7 @@ class PairReader(RawReader):
                 has_structure = True
             elif has_structure and (yield from scanner.sees(VALUE)):
                 depth += 1
-            value.write(scanner.take_run(_NO_TAG) or scanner.take(1))
+            value.write(scanner.take_to_tag())
         raise Broken
 
     def _structure_follows(self) -> Wait[bool]:

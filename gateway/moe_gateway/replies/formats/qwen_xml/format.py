@@ -18,16 +18,13 @@ from moe_gateway.replies.formats.qwen_xml.tags import (
 from moe_gateway.replies.formats.tagged.format import TaggedFormat
 from moe_gateway.replies.formats.tagged.grammar import TaggedGrammar
 from moe_gateway.replies.formats.tagged.tags import CALL_END, CALL_START
-from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.scanner import Scanner
 from moe_gateway.replies.schemas.tools import Tool
 
 
 class XmlGrammar(TaggedGrammar):
     def _call(self, name: str, tool: Tool, enforce: bool) -> str:
-        function = FunctionGrammar(self._rules, tool)
-        fitting = function.fitting_call(name) if enforce else None
-        return fitting or unless_strict(function.any_call(), tool)
+        return FunctionGrammar(self._rules, tool).call(name, enforce)
 
     def _after_marker(self, several: bool) -> str:
         self._rules.add(*SHARED_RULES)

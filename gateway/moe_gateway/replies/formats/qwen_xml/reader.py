@@ -41,7 +41,6 @@ _PARAMETER_TAG_NAME = PARAMETER_END[2:-1]
 _LAST_TAGS = {_FUNCTION_TAG, _CALL_TAG, "invoke"}  # end even a value that lacks its closer
 _FIRST_WORD = re.compile(r"\W*(\w*)")
 _MAX_VAIN_SEARCHES = 8  # for the end of a value that holds a call; each reads the whole reply
-_NO_TAG = re.compile(r"[^<]*")
 _PARAMETER_TAG = re.compile(f"{PARAMETER}|{PARAMETER_END}")
 _OPENER = re.compile(f"{CALL_START}|{FUNCTION}")
 _CLOSER = re.compile(f"{PARAMETER_END}|{FUNCTION_END}|{CALL_END}")
@@ -203,7 +202,7 @@ class FunctionReader:
                 if not length and (yield from self._value_ends(line_start, tidy)):
                     return value.getvalue().removesuffix("\n")
                 self._value_has_opener |= bool(length) or (yield from scanner.sees(_ANY_PARAMETER))
-            text = scanner.take(length) or scanner.take_run(_NO_TAG) or scanner.take(1)
+            text = scanner.take(length) or scanner.take_to_tag()
             line_start = text.endswith("\n")
             value.write(text)
         raise Broken

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from moe_gateway.replies.formats.tagged.tags import Tags
 from moe_gateway.replies.grammars.lark import Rules, quoted
@@ -12,7 +13,16 @@ from moe_gateway.replies.markdown import SENTENCE_ENDS
 from moe_gateway.replies.schemas.tools import Tool
 
 
+class Gaps(NamedTuple):
+    """The expressions for the white space around a call's tags."""
+
+    after_start: str = quoted("\n")
+    before_end: str = quoted("\n")
+    between_calls: str = quoted("\n")
+
+
 class TaggedGrammar(ReplyGrammar):
+    gaps = Gaps()
     call_initials = ""  # what a call may start with besides a tag or JSON, in a character class
 
     def __init__(
@@ -61,7 +71,7 @@ class TaggedGrammar(ReplyGrammar):
 
     def _after_marker(self, several: bool) -> str:
         """The expression for all that follows the first marker, in terms of the rule `call`."""
-        one = f'"\\n" call "\\n" {self._tag(self._tags.call_end)}'
-        if not several:
-            return one
-        return f'{one} ("\\n" {self._tag(self._tags.call_start)} {one})*'
+        gaps = self.gaps
+        one = f"{gaps.after_start} call {gaps.before_end} {self._tag(self._tags.call_end)}"
+        another = f"{gaps.between_calls} {self._tag(self._tags.call_start)} {one}"
+        return f"{one} ({another})*" if several else one
