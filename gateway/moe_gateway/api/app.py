@@ -23,7 +23,8 @@ from moe_gateway.api.errors import (
 )
 from moe_gateway.api.front_page import greeting_programs
 from moe_gateway.api.guards import Guards
-from moe_gateway.api.intake import Handler, Intake, LibraryHandler, PromptHandler, TokenizerHandler
+from moe_gateway.api.handlers import Handler, LibraryHandler, PromptHandler, TokenizerHandler
+from moe_gateway.api.intake import Intake
 from moe_gateway.api.markdown import markdown_route
 from moe_gateway.api.messages.request import MessagesRequest
 from moe_gateway.api.messages.writer import error_body as messages_error_body

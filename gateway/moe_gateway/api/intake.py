@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from starlette.requests import Request
@@ -19,6 +19,7 @@ from moe_gateway.api.access import Access
 from moe_gateway.api.errors import ApiError
 from moe_gateway.api.exchange import Exchange, Framer, Reply
 from moe_gateway.api.fields.bodies import Fields, decode_body
+from moe_gateway.api.handlers import Handler, LibraryHandler, PromptHandler, TokenizerHandler
 from moe_gateway.api.json_output import JsonResponse
 from moe_gateway.api.refusals import identity_of
 from moe_gateway.api.uploads import STEP_BYTES, read_body
@@ -32,12 +33,11 @@ from moe_gateway.library.entry import Entry
 from moe_gateway.replies import TRIAL_BYTES, NeedsCompiling
 from moe_gateway.serving import request_cost
 from moe_gateway.serving.deployment import Deployment
-from moe_gateway.serving.deployments import Deployments, Lease
+from moe_gateway.serving.deployments import Lease
 from moe_gateway.serving.log_recorder import LogRecorder
-from moe_gateway.serving.model import ServedModel
 from moe_gateway.serving.request_budget import STALL_SECONDS, RequestBudget, Share
-from moe_gateway.serving.request_builder import ContextOverflow, RequestBuilder
-from moe_gateway.serving.request_run import DISPLACED, RequestRun, run_request
+from moe_gateway.serving.request_builder import RequestBuilder
+from moe_gateway.serving.request_run import DISPLACED, RequestRun
 from moe_gateway.serving.service import Service
 from moe_gateway.sessions.caller import Caller, caller_of
 
@@ -50,46 +50,7 @@ USUAL_BYTES_PER_TOKEN = 4
 _PROMPT_FIELDS = {"messages", "system", "input", "prompt", "images", "context", "suffix"}
 _PROMPT_FIELDS |= {"input_prefix", "input_suffix", "input_extra"}
 
-F = TypeVar("F", bound=Fields)
 T = TypeVar("T")
-
-
-def refuse_as_overflow(tokens: int, context: int) -> Json:
-    raise ContextOverflow(tokens, context)
-
-
-@dataclass(frozen=True)
-class PromptHandler(Generic[F]):
-    """A route that makes a prompt of its request."""
-
-    kind: type[F]
-    handle: Callable[[RequestBuilder, F], Reply | Json]
-    # Answers in its place, from an estimate of the tokens and the context, if the text is past
-    # its limit.
-    if_too_long: Callable[[int, int], Json] = refuse_as_overflow
-    # From the model's name, what writes a stream while the model is not loaded.
-    waiting: Callable[[str, F], Framer] | None = None
-    # Runs before the request joins the queue for its model. It may answer in `handle`'s place.
-    shortcut: Callable[[Deployments, Entry, F], Awaitable[Json | None]] | None = None
-
-
-@dataclass(frozen=True)
-class TokenizerHandler(Generic[F]):
-    """A route that needs only the model's tokenizer. Its fields have limits of their own."""
-
-    kind: type[F]
-    handle: Callable[[ServedModel, F], Json]
-
-
-@dataclass(frozen=True)
-class LibraryHandler(Generic[F]):
-    """A route that tells of a model, and does not load it."""
-
-    kind: type[F]
-    handle: Callable[[Deployments, Entry, F], Awaitable[Json]]
-
-
-Handler = PromptHandler[Any] | TokenizerHandler[Any] | LibraryHandler[Any]
 
 
 @dataclass(frozen=True)
@@ -208,7 +169,8 @@ class Intake:
         deployments.keep_alive(lease.entry, decoded.fields.keep_alive_seconds())
         if not isinstance(result, Reply):
             return JsonResponse(result)
-        running = run_request(
+        start = partial(
+            RequestRun,
             deployment,
             self._service.monitor,
             result.prepared,
@@ -218,7 +180,7 @@ class Intake:
             streamed=result.stream,
             logged=LogRecorder(self._service.request_log, decoded.request.scope["entry"]),
         )
-        return Exchange(result, _released_when_finished(lease, running))
+        return Exchange(result, _running(lease, start))
 
     async def _reserve_intake(self, share: Share, nbytes: int, in_use: int) -> None:
         most = self._budget.largest
@@ -312,12 +274,10 @@ def _holding(lease: Lease, response: ASGIApp) -> ASGIApp:
 
 
 @contextlib.contextmanager
-def _released_when_finished(
-    lease: Lease, running: contextlib.AbstractContextManager[RequestRun]
-) -> Iterator[RequestRun]:
-    """Keeps a client that does not read its finished reply from holding up other models."""
+def _running(lease: Lease, start: Callable[[], RequestRun]) -> Iterator[RequestRun]:
+    """Runs the request. A client that does not read its finished reply holds up no other model."""
     loop = asyncio.get_running_loop()
-    with running as run:
+    with contextlib.closing(start()) as run:
         run.finished.add_done_callback(lambda _: loop.call_later(STALL_SECONDS, lease.release))
         yield run
 

@@ -11,6 +11,8 @@ from moe_gateway.json_input import Json
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
+_MAX_UNSENT = 16  # tokens
+
 
 def finite(logprob: float) -> float:
     return logprob if logprob > IMPOSSIBLE else IMPOSSIBLE
@@ -46,6 +48,26 @@ def token_entry(vocabulary: Vocabulary, token: int, logprobs: Logprobs) -> Json:
     return entry(token, logprobs.chosen) | {"top_logprobs": top}
 
 
+class UnsentLogprobs:
+    """A stream's entries that wait for the next frame. A call has no frame while it is written,
+    so a writer sends an empty one when they are `full`."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._entries: list[Json] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self._entries) == _MAX_UNSENT
+
+    def append(self, token: int, logprobs: Logprobs) -> None:
+        self._entries.append(token_entry(self._vocabulary, token, logprobs))
+
+    def take(self) -> list[Json]:
+        entries, self._entries = self._entries, []
+        return entries
+
+
 class LogprobTable:
     """A reply's log-probabilities, in 12 bytes an alternative; `token_entry` takes 400."""
 
@@ -70,6 +92,6 @@ class LogprobTable:
             (token, chosen), *top = zip(self._tokens[span], self._logprobs[span], strict=True)
             yield token, Logprobs(chosen=chosen, top=top)
 
-    def entries(self, first: int = 0) -> Items:
-        """The rows from this one on, in OpenAI's shape. Encode them before the next `append`."""
-        return Items(token_entry(self._vocabulary, *row) for row in self.rows(first))
+    def entries(self) -> Items:
+        """The rows in OpenAI's shape. Encode them before the next `append`."""
+        return Items(token_entry(self._vocabulary, *row) for row in self.rows())

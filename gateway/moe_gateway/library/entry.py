@@ -90,11 +90,16 @@ def described(entry: Entry) -> Entry:
     """Adds what the model's files say. A header is read once for each version of its file."""
     if entry.problem:
         return entry
+    return _described(entry, tuple(file_stamps(entry.path)))
+
+
+def file_stamps(model: Path) -> list[FileStamp]:
+    """Of those of the model's shards that are there."""
     stamps = []
-    for file in model_files(entry.path):
+    for file in model_files(model):
         with contextlib.suppress(OSError):  # reading it will say what is wrong
             stamps.append(stamp_of(file))
-    return _described(entry, tuple(stamps))
+    return stamps
 
 
 @lru_cache(MOST_REMEMBERED)

@@ -5,17 +5,14 @@ import contextlib
 import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 
 from moe_engine.errors import UserError
-from moe_engine.host.file_stamp import FileStamp, stamp_of
-from moe_engine.model_file.shards import model_files
 from moe_gateway.config.settings import Settings
 from moe_gateway.images.decoder import ImageDecoder
 from moe_gateway.images.limits import TokenRange
-from moe_gateway.library.entry import Entry
+from moe_gateway.library.entry import Entry, file_stamps
 from moe_gateway.serving.model import ServedModel, load_model
 from moe_gateway.serving.own_memory import settled_footprint
 from moe_gateway.serving.typing_editors import TypingEditors
@@ -61,7 +58,7 @@ class Deployment:
         supervisor = self.supervisor
         path = self.entry.path
         async with self._reloading:
-            if self.settings.engine.url or _stamps(path) == self.model.files:
+            if self.settings.engine.url or file_stamps(path) == self.model.files:
                 return
             await supervisor.worker_gone.wait()  # its memory makes room for a second tokenizer
             model = await asyncio.to_thread(load_model, path, self.settings, self.entry)
@@ -96,10 +93,3 @@ def _reads_alike(model: ServedModel, other: ServedModel) -> bool:
         model.tokenizer.vocabulary == other.tokenizer.vocabulary
         and model.renderer.template.source == other.renderer.template.source
     )
-
-
-def _stamps(path: Path) -> list[FileStamp] | None:
-    try:
-        return [stamp_of(file) for file in model_files(path)]
-    except OSError:
-        return None

@@ -1,6 +1,5 @@
 """What the gateway knows of the model: its name, tokenizer, template and sampling defaults."""
 
-import contextlib
 import hashlib
 import logging
 import os
@@ -9,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_engine.errors import UserError
-from moe_engine.host.file_stamp import FileStamp, stamp_of
+from moe_engine.host.file_stamp import FileStamp
 from moe_engine.model_file.header import GgufFile, read_gguf, read_metadata
-from moe_engine.model_file.shards import model_files, model_in, model_name
+from moe_engine.model_file.shards import model_in, model_name
 from moe_engine.protocol import Sampling
 from moe_engine.text.tokenizer import Tokenizer
 from moe_engine.text.vocabulary import Vocabulary
 from moe_gateway.config.settings import SamplingSection, Settings
 from moe_gateway.config.text_file import read_text_file
-from moe_gateway.library.entry import Entry
+from moe_gateway.library.entry import Entry, file_stamps
 from moe_gateway.prompts.renderer import Renderer
 from moe_gateway.prompts.template import CHATML
 from moe_gateway.replies.formats.harmony.format import TEMPLATE as HARMONY_TEMPLATE
@@ -83,7 +82,7 @@ class ServedModel:
 def load_model(path: Path, settings: Settings, entry: Entry | None = None) -> ServedModel:
     """Reads the tokenizer, template and presets from the model's header. It keeps nothing of the
     header, whose string lists take tens of megabytes. `entry` helps to find its projector."""
-    stamps = _stamps(path)
+    stamps = file_stamps(model_in(path))
     file = read_metadata(path) if settings.engine.url else read_gguf(path)
     architecture = file.architecture
     try:
@@ -114,14 +113,6 @@ def load_model(path: Path, settings: Settings, entry: Entry | None = None) -> Se
     for note in model.notes:
         log.warning("%s", note)
     return model
-
-
-def _stamps(path: Path) -> list[FileStamp]:
-    stamps = []
-    for file in model_files(model_in(path)):
-        with contextlib.suppress(OSError):  # reading it will say what is wrong
-            stamps.append(stamp_of(file))
-    return stamps
 
 
 def _template(file: GgufFile, override: str) -> tuple[str, str]:

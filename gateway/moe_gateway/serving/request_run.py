@@ -1,7 +1,6 @@
 """The life of one request, from its submission to its end, whatever delivers its reply."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Iterator
 
@@ -27,30 +26,13 @@ _REPLY_TOO_LARGE = (
 )
 
 
-@contextlib.contextmanager
-def run_request(
-    deployment: Deployment,
-    monitor: Monitor,
-    prepared: PreparedRequest,
-    caller: Caller,
-    budget: RequestBudget,
-    share: Share,
-    *,
-    streamed: bool,
-    logged: LogRecorder,
-) -> Iterator["RequestRun"]:
-    """Submits the request on entry. On exit, cancels it unless it has ended. A `streamed` reply is
-    not kept, so its events are refunded as they are read."""
-    run = RequestRun(deployment, monitor, prepared, caller, budget, share, streamed, logged)
-    try:
-        yield run
-    finally:
-        run.close()
-
-
 class RequestRun:
     """Holds a request's turn in its session, its job at the engine, and its entries in the status
-    and the request log."""
+    and the request log.
+
+    Making one submits the request, and `close` cancels it unless it has ended. A `streamed` reply
+    is not kept, so its events are refunded as they are read.
+    """
 
     def __init__(
         self,

@@ -12,10 +12,6 @@ class Pace:
         self._window = window_seconds
         self._marks = deque([(at, count)], MOST_MARKS)
 
-    @property
-    def marked_at(self) -> float:
-        return self._marks[-1][0]
-
     def mark(self, at: float, count: int) -> None:
         self._marks.append((at, count))
         while self._marks[1][0] < at - self._window:

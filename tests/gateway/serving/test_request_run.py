@@ -21,7 +21,7 @@ from moe_gateway.serving.model import load_model
 from moe_gateway.serving.reply_stream import Done, Failed
 from moe_gateway.serving.request_budget import RequestBudget
 from moe_gateway.serving.request_builder import RequestBuilder
-from moe_gateway.serving.request_run import run_request
+from moe_gateway.serving.request_run import RequestRun
 from moe_gateway.sessions.caller import Caller
 from moe_gateway.sessions.registry import Sessions
 from moe_gateway.sessions.store import SessionStore
@@ -48,7 +48,7 @@ class Rig:
         conversation = Conversation([QUESTION, *messages], thinking=Thinking(enabled=False))
         self.prepared = builder.chat(conversation, Controls(**controls))
         self.share = self.budget.open(tenant, evict=lambda: None)
-        with run_request(
+        run = RequestRun(
             deployment,
             self.monitor,
             self.prepared,
@@ -57,7 +57,8 @@ class Rig:
             self.share,
             streamed=streamed,
             logged=LogRecorder(RequestLog(), LogEntry("POST", "/test", "")),
-        ) as run:
+        )
+        with contextlib.closing(run):
             yield run
 
     @property

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from io import StringIO
 
 from moe_gateway.api.exchange import new_id
-from moe_gateway.api.logprobs import LogprobTable, token_entry
+from moe_gateway.api.logprobs import LogprobTable, UnsentLogprobs
 from moe_gateway.api.openai_stream import ChoiceFramer, ChoiceWriter, StreamOptions
 from moe_gateway.json_input import Json
 from moe_gateway.replies import Content, Reasoning, ToolCall
 from moe_gateway.serving.model import ServedModel
 from moe_gateway.serving.reply_stream import Done, Event, Sampled
-
-_MAX_UNSENT_LOGPROBS = 16  # tokens; a call yields no chunk of its own while it is written
 
 
 class ChatFramer(ChoiceFramer):
@@ -32,7 +30,7 @@ class ChatWriter(ChoiceWriter, ChatFramer):
         super().__init__(model, options)
         self._shows_reasoning = shows_reasoning
         self._call_count = 0
-        self._unsent_logprobs: list[Json] = []
+        self._unsent_logprobs = UnsentLogprobs(self.vocabulary)
         # For `body` alone.
         self._reasoning = StringIO()
         self._content = StringIO()
@@ -49,10 +47,9 @@ class ChatWriter(ChoiceWriter, ChatFramer):
             self._keep(event)
         match event:
             case Sampled() if event.logprobs:
-                if len(self._unsent_logprobs) == _MAX_UNSENT_LOGPROBS:
+                if self._unsent_logprobs.full:
                     yield self.chunk(self._delta())
-                entry = token_entry(self.vocabulary, event.token, event.logprobs)
-                self._unsent_logprobs.append(entry)
+                self._unsent_logprobs.append(event.token, event.logprobs)
             case Reasoning():
                 yield self.chunk(self._delta(reasoning_content=event.text))
             case Content():
@@ -86,8 +83,7 @@ class ChatWriter(ChoiceWriter, ChatFramer):
                 self._calls.append(_call(event))
 
     def _delta(self, **delta: object) -> Json:
-        unsent = self._unsent_logprobs
-        self._unsent_logprobs = []
+        unsent = self._unsent_logprobs.take()
         return {"delta": delta, "logprobs": {"content": unsent}} if unsent else {"delta": delta}
 
 

@@ -11,7 +11,7 @@ import msgspec
 from moe_gateway.api.errors import ApiError
 from moe_gateway.api.exchange import Framer, Writer, new_id
 from moe_gateway.api.json_output import json_pieces
-from moe_gateway.api.logprobs import LogprobTable, token_entry
+from moe_gateway.api.logprobs import LogprobTable, UnsentLogprobs
 from moe_gateway.api.ollama.history import History
 from moe_gateway.api.ollama.request import GenerateRequest, OllamaRequest
 from moe_gateway.json_input import Json
@@ -19,7 +19,6 @@ from moe_gateway.replies import Content, Reasoning, ToolCall
 from moe_gateway.serving.model import ServedModel
 from moe_gateway.serving.reply_stream import Done, Event, Sampled
 
-_MAX_UNSENT_LOGPROBS = 16  # tokens; a call yields no line of its own while it is written
 # JSON allows these inside a string, but Python's clients end a line at each.
 _LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
 
@@ -80,18 +79,18 @@ class LineWriter(LineFramer, Writer):
         history: History | None = None,
     ) -> None:
         super().__init__(model.name, request)
-        self._vocabulary = model.tokenizer.vocabulary
+        vocabulary = model.tokenizer.vocabulary
         self._received_at = request.received_at
         self._shows_reasoning = request.shows_reasoning
         self._is_raw = is_raw
         self._history = history
         self._call_count = 0
-        self._unsent_logprobs: list[Json] = []
+        self._unsent_logprobs = UnsentLogprobs(vocabulary)
         self._content = StringIO()  # for `body` and the history
         # For `body` alone.
         self._thinking = StringIO()
         self._calls: list[Json] = []
-        self._logprobs = LogprobTable(self._vocabulary)
+        self._logprobs = LogprobTable(vocabulary)
 
     def feed(self, event: Event) -> Iterator[Json]:
         match event:
@@ -125,15 +124,14 @@ class LineWriter(LineFramer, Writer):
         if event.logprobs and self.keeps_body:
             self._logprobs.append(event.token, event.logprobs)
         elif event.logprobs:
-            if len(self._unsent_logprobs) == _MAX_UNSENT_LOGPROBS:
+            if self._unsent_logprobs.full:
                 yield self._with_logprobs(self.line())
-            self._unsent_logprobs.append(token_entry(self._vocabulary, event.token, event.logprobs))
+            self._unsent_logprobs.append(event.token, event.logprobs)
         if self._is_raw and event.text:
             yield from self.feed(Content(event.text))
 
     def _with_logprobs(self, line: Json) -> Json:
-        unsent = self._unsent_logprobs
-        self._unsent_logprobs = []
+        unsent = self._unsent_logprobs.take()
         return line | {"logprobs": unsent} if unsent else line
 
     def _call(self, call: ToolCall) -> Json:
