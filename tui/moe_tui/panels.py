@@ -41,7 +41,7 @@ def heading(status: Json, width: int, _: int) -> Drawn:
         facts.append(("GDS", ""))
     if any(note.startswith("storage: kvikio") for note in status["notes"]):
         facts.append(("kvikio", ""))
-    if waiting := status.get("waiting_for_model"):
+    if waiting := status["waiting_for_model"]:
         facts.append((f"{waiting} waiting for a model", AMBER))
     if status["restarts"]:
         facts.append((f"restarts {status['restarts']}", RED))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from moe_gateway.client.session_wording import cached_share, client_name, latest_tokens
 from moe_gateway.json_input import Json
 from moe_gateway.terminal import printable
 
@@ -16,16 +17,8 @@ class Column(NamedTuple):
     narrow: bool = True  # it shows in a narrow terminal too
 
 
-def _tokens(session: Json) -> int:
-    return int(session["last"]["prompt_tokens"] + session["last"]["output_tokens"])
-
-
-def _cached(session: Json) -> float:
-    return float(session["total"]["cached_tokens"] / max(session["total"]["prompt_tokens"], 1))
-
-
 def _client(session: Json) -> str:
-    name = session["client"].partition("/")[0] or "-"
+    name = client_name(session)
     return f"↳{name}" if session["parent"] else name
 
 
@@ -35,9 +28,15 @@ COLUMNS = {
     "name": Column(20, lambda s: s["name"] or "-", narrow=False),
     "state": Column(8, lambda s: s["state"], lambda s: (_STATES.index(s["state"]), -s["used_at"])),
     "requests": Column(9, lambda s: f"{s['requests']:,}", lambda s: -s["requests"], narrow=False),
-    "tokens": Column(7, lambda s: f"{_tokens(s):,}" if _tokens(s) else "-", lambda s: -_tokens(s)),
+    "tokens": Column(
+        7,
+        lambda s: f"{latest_tokens(s):,}" if latest_tokens(s) else "-",
+        lambda s: -latest_tokens(s),
+    ),
     "cached": Column(
-        7, lambda s: f"{_cached(s):.0%}" if _tokens(s) else "-", lambda s: -_cached(s)
+        7,
+        lambda s: f"{cached_share(s):.0%}" if latest_tokens(s) else "-",
+        lambda s: -cached_share(s),
     ),
     "held in": Column(8, lambda s: s["held"]["tier"] if s["held"] else "-", narrow=False),
     "last miss": Column(

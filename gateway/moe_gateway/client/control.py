@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from moe_engine.errors import UserError
 from moe_gateway.client.address import SUFFIX, connect, is_live, listener_pid, socket_path
@@ -16,6 +16,11 @@ ANSWER_SECONDS = 10
 
 class Refusal(UserError):
     """The gateway has answered, and done nothing."""
+
+
+class _Answer(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise UserError(f"the running gateway does not tell {key!r}; restart it after an upgrade")
 
 
 class Control:
@@ -42,7 +47,7 @@ class Control:
         path = self._find()
         with contextlib.closing(HTTPConnection("localhost")) as connection, _explained(path):
             connection.sock = connect(path, seconds)
-            return json.load(_exchange(connection, method, route, body))
+            return json.load(_exchange(connection, method, route, body), object_hook=_Answer)
 
     @contextlib.contextmanager
     def held(self, reason: str, urgent: bool = False, only_on_gpu: bool = False) -> Iterator[None]:

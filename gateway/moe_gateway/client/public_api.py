@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from moe_engine.errors import UserError
 
 
-class Refused(UserError):
+class ErrorStatus(UserError):
     """The server has answered with an error status."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -79,7 +79,7 @@ class PublicApi:
             with error:
                 said = f"{url} answered {error.code}: {error_message(error.read(4096))}"
             remedy = self.remedies.get(error.code, "see its log")
-            raise Refused(f"{said}; {remedy}" if remedy else said, error.code) from None
+            raise ErrorStatus(f"{said}; {remedy}" if remedy else said, error.code) from None
         except (OSError, HTTPException) as error:
             why = str(getattr(error, "reason", error))
             raise UserError(f"{url} gave no answer ({why!r}); start it or check the URL") from None

@@ -2,6 +2,7 @@
 
 import time
 
+from moe_gateway.client.session_wording import client_name
 from moe_gateway.json_input import Json
 from moe_gateway.status.wording import duration
 
@@ -15,7 +16,7 @@ def row(request: Json) -> tuple[str, ...]:
     return (
         str(request["id"] or "-"),
         time.strftime("%H:%M:%S", time.localtime(request["at"])),
-        request["client"].partition("/")[0] or "-",
+        client_name(request),
         request["route"],
         str(request["status"] or "-"),
         *("-" if count is None else f"{count:,}" for count in counts),

@@ -16,7 +16,7 @@ def details(session: Json) -> dict[str, str]:
         "Client": session["client"] or "-",
         "Client's id": session["name"] or "none; known by its prefix",
         "Subagent of": session["parent"],
-        "Model": session.get("model"),
+        "Model": session["model"],
         "State": state(session),
         "Requests": f"{session['requests']}, of which {session['side_requests']} side requests",
         "Last request": _usage(session["last"]),
@@ -42,6 +42,19 @@ def _usage(usage: Json) -> str:
         f"{usage['output_tokens']:,} out; {usage['queue_seconds']:.1f} s to start, "
         f"{usage['prompt_seconds']:.1f} s to the first token, {usage['decode_seconds']:.1f} s after"
     )
+
+
+def client_name(described: Json) -> str:
+    """Of a session or a request, without its version."""
+    return str(described["client"].partition("/")[0] or "-")
+
+
+def latest_tokens(session: Json) -> int:
+    return int(session["last"]["prompt_tokens"] + session["last"]["output_tokens"])
+
+
+def cached_share(session: Json) -> float:
+    return float(session["total"]["cached_tokens"] / max(session["total"]["prompt_tokens"], 1))
 
 
 def state(session: Json) -> str:

@@ -1,4 +1,4 @@
-"""`moe-ctl`: one module per command, each importing its heavy dependencies only when it runs."""
+"""`moe-ctl`: a module or folder for each command, which imports heavy parts only when it runs."""
 
 import io
 import sys
@@ -8,12 +8,10 @@ import typer
 
 from moe_engine.errors import UserError
 from moe_gateway.ctl import (
-    connect,
     install,
     library,
     parse,
     pull,
-    requests,
     sessions,
     settings,
     status,
@@ -22,8 +20,10 @@ from moe_gateway.ctl import (
 from moe_gateway.ctl.bench import command as bench_command
 from moe_gateway.ctl.chat import command as chat_command
 from moe_gateway.ctl.check import command as check_command
+from moe_gateway.ctl.connect import command as connect_command
 from moe_gateway.ctl.doctor import command as doctor_command
 from moe_gateway.ctl.plan import command as plan_command
+from moe_gateway.ctl.requests import command as requests_command
 from moe_gateway.ctl.suite import command as suite_command
 from moe_gateway.version import version
 
@@ -57,13 +57,13 @@ def _root(
 app.command()(bench_command.bench)
 app.command()(chat_command.chat)
 app.command()(check_command.check)
-app.command()(connect.connect)
+app.command()(connect_command.connect)
 app.command()(doctor_command.doctor)
 app.command()(install.install)
 app.command("list")(library.list_)
 app.command()(library.rm)
 app.command()(parse.parse)
-app.command()(requests.requests)
+app.command()(requests_command.requests)
 app.command()(sessions.sessions)
 app.command()(settings.get)
 app.command("set")(settings.set_)

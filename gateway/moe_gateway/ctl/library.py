@@ -1,7 +1,6 @@
 """`moe-ctl list` and `rm`."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from moe_gateway.client.session_wording import counted
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import format_size
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import print_json
 from moe_gateway.json_input import Json
 from moe_gateway.terminal import printable, table
 
@@ -39,7 +39,7 @@ def list_(port: Port = None, as_json: AsJson = False) -> None:
         for store, folder in unreadable_folders()
     ]
     if as_json:
-        return print(json.dumps({"version": 1, "models": models, "notes": notes}, indent=2))
+        return print_json({"models": models, "notes": notes})
     if not models:
         notes.insert(0, "No models yet. `moe-ctl pull qwen3.6` downloads one.")
     else:
@@ -119,7 +119,7 @@ def rm(
     removed = listed if listed.path == own.path else own
     report: Json = {"name": removed.name} | erase_model(own.path, names)
     if as_json:
-        print(json.dumps({"version": 1, **report}, indent=2))
+        print_json(report)
     else:
         print(printable(_removed(report)))
     if stays := report["not_erased"]:

@@ -14,10 +14,9 @@ from moe_gateway.terminal import ascii_json
 def parse() -> None:
     """Parse model outputs, one JSON line each from standard input, and print the replies.
 
-    Each line has "format" (qwen-xml, hermes-json, granite, harmony, glm-xml, gemma4, dsml or
-    dsml-v4) and
-    "output", and may have "tools", "thinking", "continues" (the answer's start, if the prompt had
-    it) and "ended" (eos, length or stop_string).
+    Each line has "output" and "format": qwen-xml, hermes-json, granite, harmony, glm-xml, gemma4,
+    dsml or dsml-v4. It may have "tools", "thinking", "continues" (the answer's start, if the prompt
+    had it) and "ended" (eos, length or stop_string).
     """
     bad = 0
     for number, line in enumerate(_read_input().split("\n"), 1):

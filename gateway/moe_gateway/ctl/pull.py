@@ -1,6 +1,5 @@
 """`moe-ctl pull`."""
 
-import json
 import os
 import shlex
 import sys
@@ -14,6 +13,7 @@ from moe_engine.errors import UserError
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import format_size
 from moe_gateway.ctl.options import AsJson
+from moe_gateway.ctl.output import print_json
 from moe_gateway.library.catalogue import SHORT_NAMES, STARTER_NAME, parse_name
 from moe_gateway.terminal import printable
 
@@ -52,7 +52,7 @@ def pull(
             beside = hub.pull_beside(repository.companions(model), model, folder)
     if as_json:
         paths = {"path": str(model), "companions": list(map(str, beside))}
-        return print(json.dumps({"version": 1, **paths}, indent=2))
+        return print_json(paths)
     for companion in beside:
         print(printable(f"Beside the model: {companion.name}"))
     print(printable(f"Serve it with: {shlex.join(['moe-gateway', '--model', str(model)])}"))
@@ -81,7 +81,7 @@ def _report_copy(name: str, origin: str, path: Path, beside: list[Path], as_json
             "name": name,
             "origin": origin,
         }
-        return print(json.dumps({"version": 1, **found}, indent=2))
+        return print_json(found)
     opening = f"Only {beside[0].name} was needed" if beside else "Nothing to download"
     print(printable(f"{opening}: {origin} has this file, and it is used where it lies."))
     print(printable(f"Serve it with: {shlex.join(['moe-gateway', '--model', name])}"))

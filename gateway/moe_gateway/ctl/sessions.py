@@ -1,6 +1,5 @@
 """`moe-ctl sessions`."""
 
-import json
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -8,12 +7,20 @@ from typer import Argument, Option
 
 from moe_engine.errors import UserError
 from moe_gateway.client.control import Control
-from moe_gateway.client.session_wording import counted, details, state
+from moe_gateway.client.session_wording import (
+    cached_share,
+    client_name,
+    counted,
+    details,
+    latest_tokens,
+    state,
+)
 from moe_gateway.config import folders
 from moe_gateway.config.sizes import format_size
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import print_json
 from moe_gateway.json_input import Json
-from moe_gateway.terminal import printable
+from moe_gateway.terminal import printable, table
 
 ACTIONS = ("list", "show", "cancel", "drop")
 DROP_SECONDS = 330  # a drop waits for the prompt pass that is under way
@@ -54,7 +61,7 @@ def sessions(
     else:
         answer = control.ask("POST", f"/sessions/{action}?{query}", seconds=DROP_SECONDS)
     if as_json:
-        print(json.dumps({"version": 1, **answer}, indent=2))
+        print_json(answer)
     else:
         print(*map(printable, _lines(action, answer)), sep="\n")
     if stays := answer.get("not_erased"):
@@ -90,8 +97,7 @@ def _lines(action: str, answer: Json) -> list[str]:
     if not answer["sessions"]:
         return ["No sessions yet."]
     rows = [_COLUMNS, *(tuple(map(printable, _row(session))) for session in answer["sessions"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return table(rows, left=len(_COLUMNS))
 
 
 def _drop_lines(answer: Json) -> list[str]:
@@ -109,18 +115,16 @@ def _drop_lines(answer: Json) -> list[str]:
 
 
 def _row(session: Json) -> tuple[str, ...]:
-    last = session["last"]
-    total = session["total"]
     miss = session["last_miss"]
-    client = session["client"].partition("/")[0] or "-"
+    client = client_name(session)
     return (
         session["id"],
         f"{client} (sub)" if session["parent"] else client,
         state(session),
         str(session["requests"]),
-        f"{last['prompt_tokens'] + last['output_tokens']:,}",
-        f"{total['cached_tokens'] / total['prompt_tokens']:.0%}" if total["prompt_tokens"] else "-",
+        f"{latest_tokens(session):,}",
+        f"{cached_share(session):.0%}" if session["total"]["prompt_tokens"] else "-",
         session["held"]["tier"] if session["held"] else "-",
         miss["reason"] if miss else "-",
-        session.get("model") or "-",
+        session["model"] or "-",
     )

@@ -1,7 +1,6 @@
 """`moe-ctl get`, `set` and `reload`."""
 
 import contextlib
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ from moe_gateway.client.control import Control
 from moe_gateway.config.assignment import Assignment, parse_assignment
 from moe_gateway.config.model_names import may_be_name
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import print_json
 from moe_gateway.json_input import Json
 from moe_gateway.systemd.change import change
 from moe_gateway.terminal import printable
@@ -29,15 +29,15 @@ def get(
     from moe_gateway.config.sources import load_settings, unknown_key
 
     running = Control(port).describe()
-    values = running.get("in_force", running["settings"]) if running else load_settings().shown()
+    values = running["in_force"] if running else load_settings().shown()
     chosen = {} if keys else values
     for name in keys or ():
         found = [key for key in KEYS if name.strip() in (key, key.split(".")[0])]
         if not found:
             raise UserError(unknown_key(name))
-        chosen |= {key: values.get(key) for key in found}
+        chosen |= {key: values[key] for key in found}
     if as_json:
-        print(json.dumps({"version": 1, "running": bool(running), "settings": chosen}, indent=2))
+        print_json({"running": bool(running), "settings": chosen})
         return
     for key, value in chosen.items():
         print(printable(as_text(key, value) if keys == [key] else f"{key} = {as_text(key, value)}"))
@@ -163,8 +163,7 @@ def _report(answer: Json, as_json: bool) -> None:
     from moe_gateway.config.settings import as_text
 
     if as_json:
-        shown = {"version": 1, "changed": answer["changed"], "notes": answer["notes"]}
-        return print(json.dumps(shown, indent=2))
+        return print_json({"changed": answer["changed"], "notes": answer["notes"]})
     lines = [
         f"{key}: " + " -> ".join(as_text(key, values[end]) or "none" for end in ("from", "to"))
         for key, values in answer["changed"].items()

@@ -1,6 +1,5 @@
 """`moe-ctl use` and `stop`."""
 
-import json
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -9,6 +8,7 @@ from typer import Argument
 from moe_gateway.client.control import Control
 from moe_gateway.client.library_wording import STOP_SECONDS, USE_SECONDS, switch_outcome
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import print_json
 from moe_gateway.json_input import Json
 
 
@@ -30,4 +30,6 @@ def stop(port: Port = None, as_json: AsJson = False) -> None:
 
 
 def _report(answer: Json, as_json: bool) -> None:
-    print(json.dumps({"version": 1, **answer}, indent=2) if as_json else switch_outcome(answer))
+    if as_json:
+        return print_json(answer)
+    print(switch_outcome(answer))

@@ -9,8 +9,9 @@ import yaml
 from typer.testing import CliRunner
 
 from moe_gateway.ctl import app
-from moe_gateway.ctl.client_setups import AGENT_SETUPS, Endpoint
-from moe_gateway.ctl.connect import SETUPS
+from moe_gateway.ctl.connect.agents import AGENT_SETUPS
+from moe_gateway.ctl.connect.command import SETUPS
+from moe_gateway.ctl.connect.setup import Endpoint
 from tests.support.fixtures.gateways import CONTEXT
 
 AWKWARD = Endpoint("http://127.0.0.1:1", "k'$(x)", 'my "mödel" 🙂\\', 4096)

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from moe_engine.errors import UserError
 from moe_gateway.config import folders
 from moe_gateway.sessions.dropping import Drop
 from moe_gateway.sessions.files import CacheFolder
@@ -274,3 +275,8 @@ def test_apply_template_gives_the_prompt_without_running_it(gateway):
     assert gateway.ask("/apply-template", **fields) == {"prompt": gateway.prompt}
     assert len(gateway.commands("Generate")) == asked
     assert gateway.post("/apply-template", messages=7).status_code == 400
+
+
+def test_a_gateway_that_lacks_a_field_is_to_be_restarted(scripted):
+    with pytest.raises(UserError, match="restart it after an upgrade"):
+        scripted.control.ask("GET", "/status")["model"]["a later release's"]

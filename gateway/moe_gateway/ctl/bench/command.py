@@ -1,11 +1,12 @@
 """`moe-ctl bench`."""
 
-import json
 import os
 import sys
 from typing import Annotated
 
 from typer import Argument, Option
+
+from moe_gateway.ctl.output import print_json
 
 
 def bench(
@@ -37,8 +38,11 @@ def bench(
     from moe_gateway.ctl.bench.workload import Workload, medians, run, wait_until_warm, warm_up
 
     if not url:  # the configured key is sent to the configured server only
-        url, configured_key = _configured_server()
-        api_key = api_key or configured_key
+        from moe_gateway.client.locate import configured_gateway
+
+        gateway = configured_gateway(None)
+        url = gateway.url
+        api_key = api_key or gateway.key
     client = Client(url, api_key)
     client.model = model or client.first_model()
     prompt = prompt or (FIRST_PROMPT if conversation else Workload.prompt)
@@ -59,14 +63,6 @@ def bench(
     median = medians(runs)
     if as_json:
         result = {"model": client.model, "median": median, "ceilings": ceilings, "runs": runs}
-        print(json.dumps({"version": 1, **result}, indent=2))
+        print_json(result)
     else:
         print(conversation_report(median) if conversation else report(median, ceilings))
-
-
-def _configured_server() -> tuple[str, str]:
-    from moe_gateway.config.addresses import base_url
-    from moe_gateway.config.sources import load_settings
-
-    server = load_settings().server
-    return base_url(server.host, server.port), next(iter(server.api_key), "")

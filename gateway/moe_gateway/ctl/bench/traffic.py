@@ -30,7 +30,7 @@ def traffic(
     figures = {f"{tier}_hit_share": ratio(f"{tier}_hits", hits) for tier in TIERS}
     figures["upload_share"] = ratio("uploads", hits - (new["vram_hits"] - old["vram_hits"]))
     for moves in ("uploads", "promotions"):
-        figures[f"{moves}_per_token"] = ratio(moves, tokens) if moves in new else None
+        figures[f"{moves}_per_token"] = ratio(moves, tokens)
     figures["disk_bytes_per_token"] = ratio("disk_bytes", tokens)
     for path in PATHS:
         seconds = new[f"{path}_seconds"] - old[f"{path}_seconds"]

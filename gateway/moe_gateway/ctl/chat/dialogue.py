@@ -6,7 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from moe_engine.errors import UserError
-from moe_gateway.client.public_api import PublicApi, Refused, error_message, events, listed_name
+from moe_gateway.client.public_api import ErrorStatus, PublicApi, error_message, events, listed_name
 from moe_gateway.ctl.chat.screen import Screen, notice
 from moe_gateway.json_input import Json
 
@@ -27,7 +27,7 @@ class Dialogue:
         while True:
             try:
                 return self.server.contexts()
-            except Refused as refusal:
+            except ErrorStatus as refusal:
                 if refusal.status != 503:
                     raise
                 if not told:

@@ -5,7 +5,7 @@ import re
 import sys
 
 from moe_engine.errors import UserError
-from moe_gateway.client.public_api import Refused
+from moe_gateway.client.public_api import ErrorStatus
 from moe_gateway.ctl.chat.dialogue import Dialogue
 from moe_gateway.ctl.chat.screen import notice
 from moe_gateway.terminal import printable
@@ -42,7 +42,7 @@ def converse(dialogue: Dialogue) -> None:
             notice()
         except UserError as error:
             notice(str(error))
-            if isinstance(error, Refused) and "too long" in str(error):
+            if isinstance(error, ErrorStatus) and "too long" in str(error):
                 notice("/clear starts a new conversation.")
 
 

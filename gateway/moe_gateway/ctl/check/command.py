@@ -1,19 +1,17 @@
 """`moe-ctl check`."""
 
 import contextlib
-import dataclasses
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from moe_gateway.client.control import Control
 from moe_gateway.ctl.options import AsJson, Port
-from moe_gateway.terminal import printable
+from moe_gateway.ctl.output import report_checks
 
 PAUSE_NOTICE = (
     "The gateway finishes its replies and frees its memory. New requests wait for the check."
@@ -35,20 +33,9 @@ def check(
     described = control.describe()
     path, settings = find_subject(os.path.expanduser((model or "").strip()), control, described)
     private = (path, path.parent, Path.home(), tempfile.gettempdir())
-    results = []
     with contextlib.ExitStack() as stack:
         if described:  # two engines would not fit
             print(PAUSE_NOTICE, file=sys.stderr)
             stack.enter_context(control.held("moe-ctl check runs"))
-        for found in run_checks(path, settings):
-            result = found.without_paths(private)
-            results.append(result)
-            if not as_json:
-                print(
-                    f"{result.verdict:<6}{result.check:<12}{printable(result.detail)}", flush=True
-                )
-    if as_json:
-        checks = [dataclasses.asdict(result) for result in results]
-        print(json.dumps({"version": 1, "checks": checks}, indent=2))
-    if any(result.verdict == "fail" for result in results):
-        raise Exit(1)
+        results = (result.without_paths(private) for result in run_checks(path, settings))
+        report_checks(results, as_json)

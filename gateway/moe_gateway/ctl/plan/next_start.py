@@ -24,8 +24,7 @@ def next_settings(described: dict[str, Any] | None) -> Settings:
     path = Path(described["config_file"])
     values = described["settings"]
     # Its flags' paths may start at its working folder, and it has read those files already.
-    model = described.get("model_file", values["model.path"])
-    values = values | {"model.path": model, "cache.suite": ""}
+    values = values | {"model.path": described["model_file"], "cache.suite": ""}
     flags = [Assignment(key, values[key], by) for key, by in described["overridden"].items()]
     return load_settings(None if path == folders.config_file() else path, flags, {})
 

@@ -1,7 +1,6 @@
 """`moe-ctl suite record`, `build` and `simulate`."""
 
 import itertools
-import json
 import os
 import sys
 import threading
@@ -18,6 +17,7 @@ from moe_gateway.config.addresses import base_url
 from moe_gateway.config.sizes import flag_size, format_size
 from moe_gateway.config.suites import read_suite
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import print_json
 from moe_gateway.terminal import printable, table
 
 app = Typer(no_args_is_help=True, help="Record routing, rank experts, and try cache sizes.")
@@ -142,6 +142,6 @@ def _expanded(path: Path) -> Path:
 
 def _report(facts: dict[str, Any], lines: list[str], as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"version": 1, **facts}, indent=2))
+        print_json(facts)
     else:
         print(*map(printable, lines), sep="\n")

@@ -1,7 +1,6 @@
 """`moe-ctl connect`."""
 
 import contextlib
-import json
 import re
 import sys
 from dataclasses import asdict
@@ -14,11 +13,13 @@ from moe_engine.errors import UserError
 from moe_engine.model_file.shards import is_model_name, model_in, model_name
 from moe_gateway.client.control import Control
 from moe_gateway.client.locate import Location, configured_gateway, running_gateway
-from moe_gateway.client.public_api import PublicApi, Refused, listed_name
+from moe_gateway.client.public_api import ErrorStatus, PublicApi, listed_name
 from moe_gateway.config.model_names import may_be_name
-from moe_gateway.ctl.client_setups import AGENT_SETUPS, Endpoint
-from moe_gateway.ctl.editor_setups import EDITOR_SETUPS
+from moe_gateway.ctl.connect.agents import AGENT_SETUPS
+from moe_gateway.ctl.connect.editors import EDITOR_SETUPS
+from moe_gateway.ctl.connect.setup import Endpoint
 from moe_gateway.ctl.options import ApiKey, Port, Url
+from moe_gateway.ctl.output import print_json
 from moe_gateway.terminal import printable
 
 SETUPS = AGENT_SETUPS | EDITOR_SETUPS
@@ -52,7 +53,7 @@ def connect(
         endpoint = _local_endpoint(_locate(port, config), api_key, model)
     setup = SETUPS[name](endpoint)
     if as_json:
-        print(json.dumps({"version": 1, **asdict(setup)}, indent=2))
+        print_json(asdict(setup))
         return
     parts = ["# " + note.replace("\n", "\n# ") for note in setup.notes]
     parts += [f"# Add to {path}:\n{text}" for path, text in setup.files.items()]
@@ -79,7 +80,7 @@ def _local_endpoint(gateway: Location, key: str, model: str) -> Endpoint:
         contexts = server.contexts()
         seeing = server.seeing_models()
     except UserError as error:
-        if isinstance(error, Refused) and error.status == 401:
+        if isinstance(error, ErrorStatus) and error.status == 401:
             raise
         print(
             f"moe-ctl: no gateway is ready at {gateway.url}, so this uses the configured context; "

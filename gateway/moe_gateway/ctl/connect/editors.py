@@ -3,7 +3,7 @@ data."""
 
 from collections.abc import Callable
 
-from moe_gateway.ctl.client_setups import PROVIDER, Endpoint, Setup, as_json
+from moe_gateway.ctl.connect.setup import PROVIDER, Endpoint, Setup, as_json
 
 VSCODE_FOLDER = "~/.config/Code/User"
 # Zed reads the key from NAME_API_KEY, and passes it on to its terminal. There, MOE_GATEWAY_API_KEY

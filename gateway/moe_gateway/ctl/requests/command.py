@@ -11,10 +11,11 @@ from typer import Argument, Option
 from moe_engine.errors import UserError
 from moe_gateway.client.control import Control
 from moe_gateway.client.request_wording import COLUMNS, details, result, row
-from moe_gateway.ctl.follow import Follower
 from moe_gateway.ctl.options import AsJson, Port
+from moe_gateway.ctl.output import JSON_VERSION, print_json
+from moe_gateway.ctl.requests.follow import Follower
 from moe_gateway.json_input import Json
-from moe_gateway.terminal import ascii_json, printable, printable_lines
+from moe_gateway.terminal import ascii_json, printable, printable_lines, table
 
 ACTIONS = ("list", "show")
 
@@ -48,8 +49,7 @@ def requests(
         return None
     if action == "list":
         answer = control.ask("GET", "/requests")
-        listing = json.dumps({"version": 1, **answer}, indent=2) if as_json else _table(answer)
-        return print(listing)
+        return print_json(answer) if as_json else print(_table(answer))
     answer = control.ask("GET", f"/requests/show?{query}")
     write = _parse_line if for_parse else _as_json if as_json else _as_text
     return print(write(answer["request"], answer["text"]))
@@ -57,13 +57,12 @@ def requests(
 
 def _table(answer: Json) -> str:
     """The newest comes last, next to the shell's prompt."""
-    recent_first = answer.get("waiting", []) + answer["requests"]
+    recent_first = answer["waiting"] + answer["requests"]
     if not recent_first:
         return "No requests yet."
     rows: list[tuple[str, ...]] = [(*COLUMNS, "RESULT")]
     rows += [tuple(map(printable, (*row(r), result(r)))) for r in reversed(recent_first)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+    return "\n".join(table(rows, left=len(rows[0])))
 
 
 def _as_text(request: Json, text: Json | None) -> str:
@@ -88,7 +87,7 @@ def _sections(text: Json) -> Iterator[tuple[str, str]]:
 
 def _as_json(request: Json, text: Json | None) -> str:
     """`reply` has the fields that `moe-ctl parse` prints."""
-    facts = {"version": 1, **request}
+    facts = {"version": JSON_VERSION, **request}
     if not text:
         return json.dumps(facts | dict.fromkeys(("prompt", "output", "reply")))
     reply = {

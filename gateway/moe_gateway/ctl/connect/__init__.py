@@ -1,0 +1,1 @@
+"""`moe-ctl connect`: the configuration that points each client at the gateway."""

@@ -1,0 +1,1 @@
+"""`moe-ctl requests`: the request log, and output as it is written."""
