@@ -5,11 +5,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import random
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,6 +59,18 @@ def disk_rate(path: Path, reads: int = 400) -> float:
             pass
 
     return _best_rate(reads * length, read, repeats=2)
+
+
+@contextlib.contextmanager
+def sample_file(folder: Path, nbytes: int) -> Iterator[Path]:
+    """A temporary file on the folder's disk, to time it where it has no model."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".moe-sample") as file:
+        for _ in range(nbytes // MIB):
+            file.write(random.randbytes(MIB))  # which no file system can compress
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        yield Path(file.name)
 
 
 def ram_rate(cpu: _native.Cpu, nbytes: int) -> float:

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -101,13 +99,8 @@ def folder_rate(folder: Path) -> float | None:
     """How fast a model would be read from this folder, by a file that is written for the purpose.
     None if that cannot be written or read."""
     try:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as file:
-            for _ in range(DISK_PROBE_BYTES // MIB):
-                file.write(os.urandom(MIB))  # which no file system can compress
-            file.flush()
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return bandwidth.disk_rate(Path(file.name), reads=200)
+        with bandwidth.sample_file(folder, DISK_PROBE_BYTES) as sample:
+            return bandwidth.disk_rate(sample, reads=200)
     except (OSError, _native.ReadError):
         return None
 

@@ -127,7 +127,7 @@ def test_a_huge_download_starts_with_the_speed_to_expect(hub, ctl, tiny_model, m
     ctl("pull", "deepseek-v4.1")
     text, kept_by_then = said[0]
     assert "On this machine, expect about " in text and " in prompts, as its disk reads " in text
-    assert not list(folders.models_dir().glob(".probe-*"))
+    assert not list(folders.models_dir().glob(".moe-sample*"))
     assert (kept_by_then, kept()) == ([], [name])
 
 

@@ -1,13 +1,11 @@
 """The disk that experts are read from."""
 
 import os
-import random
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from moe_engine import _native
-from moe_engine.backends.bandwidth import disk_rate
+from moe_engine.backends.bandwidth import disk_rate, sample_file
 from moe_engine.model_file import gds
 from moe_engine.model_file.reader import Disk
 from moe_engine.model_file.shards import largest_file
@@ -17,7 +15,7 @@ from moe_gateway.systemd.mounts import Mount, mount_of
 
 SLOW_DISK = 1e9  # SATA ends at 0.55 GB/s, and NVMe begins at about 1.5
 READS = 128
-SAMPLE_MIB = 64
+SAMPLE_BYTES = 64 << 20
 MOVE = "keep the model on an NVMe SSD with ext4 or XFS"
 
 
@@ -44,13 +42,8 @@ def _measure(path: Path) -> tuple[float, bool]:
 
 
 def _measure_sample(folder: Path) -> tuple[float, bool]:
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".moe-doctor") as file:
-        for _ in range(SAMPLE_MIB):
-            file.write(random.randbytes(1 << 20))
-        file.flush()
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return _measure(Path(file.name))
+    with sample_file(folder, SAMPLE_BYTES) as sample:
+        return _measure(sample)
 
 
 def speed_finding(rate: float, place: Path) -> Finding:
