@@ -203,7 +203,7 @@ async def test_the_library_lists_switches_and_unloads(talker, tmp_path):
                 pilot, r"talker .* default, loaded.*\n.*\[b\]bad\\x1b .* cannot be served"
             )
             await pilot.press("down", "enter")
-            await showing(pilot, "download the model")
+            await showing(pilot, r"download\W+the\W+model")
             await pilot.press("down", "enter")
             await showing(pilot, r"\A second +ready(.|\n)*second is loaded")
             assert gateway.ask("/v1/completions")["model"] == "second"

@@ -34,6 +34,7 @@ def laptop():
         "context": 65_536,
         "notes": [],
         "requests": 3,
+        "waiting_for_model": 0,
         "restarts": 0,
         "uptime_seconds": 8000,
         "engine": msgspec.to_builtins(stats),
