@@ -133,7 +133,7 @@ def test_the_smallest_types_pass_with_an_ample_margin(tmp_path, gpu_backend):
 
 def test_no_architecture_and_no_kernel_is_left_out(emulated_runs):
     """For a new architecture, add its stand-in to VARIANTS. For a new kernel, add or extend a check
-    in backends/cuda/self_test/checks.py until it is launched."""
+    in backends/cuda/self_test/ until it is launched."""
     assert VARIANTS.keys() == ARCHITECTURES.keys()
     sources = (path.read_text() for path in compiler.KERNELS.glob("*.cu"))
     kernels = {name for source in sources for name in compiler.kernel_names(source)}

@@ -63,7 +63,7 @@ def mixed_streams(bench: Bench) -> Results:
 
 def routing_by_token(bench: Bench) -> Results:
     table = Matrix(F32, 7, 6, bench.place(bench.rng.integers(WIDTH, size=(7, 6), dtype=np.int32)))
-    tile = bench.tile(Phase.DECODE, [Feed(Sequence(), [6, 0, 3])])
+    tile = bench.begin(Phase.DECODE, [Feed(Sequence(), [6, 0, 3])])
     logits = bench.normal(3, WIDTH, 3)
     bench.ops.route_by_token(logits, tile.tokens, table)
     yield Result(np.exp(bench.read(logits)), F32_SUMS)
@@ -92,7 +92,7 @@ def choice_of_entries(bench: Bench, heads: int, ratio: int) -> Results:
     keys = Entries(INDEX_DIM, ratio, bench.floats(np.zeros(LATENT_ROTATED // 2)))
     keys = replace(keys, are_index_keys=True)
     for phase, count in ((Phase.PREFILL, 5), (Phase.DECODE, 2)):
-        tile = bench.tile(phase, [Feed(sequence, [0] * count)])
+        tile = bench.begin(phase, [Feed(sequence, [0] * count)])
         lists = ops.zeros(count, 2 * KEPT)
         for rates_runs in (True, False):
             queries = bench.tensor(rng.integers(-1, 2, (count, heads * INDEX_DIM)))
@@ -116,7 +116,7 @@ def attention(bench: Bench, heads: int, ratio: int, chooses: bool) -> Results:
     sinks = bench.floats(bench.rng.normal(2, 1, heads))
     for phase, count in ((Phase.PREFILL, 125), (Phase.PREFILL, 2), (Phase.DECODE, 2)):
         with ops.scratch:
-            tile = bench.tile(phase, [Feed(sequence, [0] * count)])
+            tile = bench.begin(phase, [Feed(sequence, [0] * count)])
             with rings.in_use(ops, ring, WINDOW, tile) as used:
                 window_rows = Entries(LATENT_RANK, 1, frequencies, ring=used)
                 for place in filter(None, (window_rows, entries)):

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 from moe_engine._native import DELTA_DIM, LATENT_RANK
 from moe_engine.backends.cuda import matmul
-from moe_engine.backends.cuda.self_test import checks, stream_checks
+from moe_engine.backends.cuda.self_test import (
+    attention_checks,
+    recurrent_checks,
+    row_checks,
+    stream_checks,
+)
+from moe_engine.backends.cuda.self_test.checks import Results
 from moe_engine.backends.cuda.self_test.entry_survey import EntrySurvey
 from moe_engine.experts.layout import Activation, ExpertLayout, LayerExperts, SlotPart
 from moe_engine.model_file.formats import F32
@@ -44,7 +50,7 @@ SPARE_EXPERTS = 2  # in a layer, beside those that a token uses
 
 class Check(NamedTuple):
     subject: str  # for the user
-    run: Callable[..., checks.Results]  # takes a bench, then the arguments
+    run: Callable[..., Results]  # takes a bench, then the arguments
     arguments: tuple[Any, ...]
 
     def __repr__(self) -> str:
@@ -63,7 +69,7 @@ def list_checks(model: Model, multiprocessors: int) -> CheckList:
     if model.draft_head:
         inputs = survey.empty(1 + model.draft_head.summary_rows, model.hidden)
         model.draft_head.draft(model.vocab, survey, inputs, tiles)
-    survey.note("sampling", checks.sampling)
+    survey.note("sampling", row_checks.sampling)
     layout = ExpertLayout(survey.kinds, survey.used + SPARE_EXPERTS, survey.used, survey.used)
     return CheckList(list(survey.found.values()), layout)
 
@@ -79,12 +85,12 @@ class Survey(EntrySurvey):
         self.kinds: list[LayerExperts] = []
         self.found: dict[str, Check] = {}
 
-    def note(self, subject: str, run: Callable[..., checks.Results], *arguments: Any) -> None:
+    def note(self, subject: str, run: Callable[..., Results], *arguments: Any) -> None:
         check = Check(subject, run, arguments)
         self.found[repr(check)] = check
 
     def norm(self, x: Tensor, weight: Matrix, epsilon: float, gate: Tensor | None = None) -> Tensor:
-        self.note("norms", checks.norm, weight.width, gate is not None)
+        self.note("norms", row_checks.norm, weight.width, gate is not None)
         return x
 
     def norm_for(
@@ -100,16 +106,16 @@ class Survey(EntrySurvey):
             runs = min(x.width // weight.width, 4)
             for format in dict.fromkeys(reader.format for reader in readers):
                 arguments = format, weight.width, runs, gate is not None, sigmoid_gate
-                self.note("norms", checks.norm_for_product, *arguments)
+                self.note("norms", row_checks.norm_for_product, *arguments)
         return super().norm_for(readers, x, weight, epsilon, gate, sigmoid_gate)
 
     def linear(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         for format in (matrix.format for matrix in matrices):
             subject = f"{format.name} matrices"
             tall = matmul.tall_rows(self._multiprocessors) + 1
-            self.note(subject, checks.products, format)
-            self.note(subject, checks.few_rows, format)
-            self.note(subject, checks.tall_product, format, tall)
+            self.note(subject, row_checks.products, format)
+            self.note(subject, row_checks.few_rows, format)
+            self.note(subject, row_checks.tall_product, format, tall)
         return [self.empty(x.rows, matrix.rows) for matrix in matrices]
 
     def add_linear(
@@ -123,46 +129,46 @@ class Survey(EntrySurvey):
         self.linear(x, matrix)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        self.note("activations", checks.activate, activation)
+        self.note("activations", row_checks.activate, activation)
         return gate
 
     def add(self, total: Tensor, x: Tensor) -> None:
-        self.note("sums", checks.add)
+        self.note("sums", row_checks.add)
 
     def add_norm(
         self, total: Tensor, x: Tensor, weight: Matrix, epsilon: float, factor: Matrix | None = None
     ) -> None:
-        self.note("norms", checks.add_norm, x.width, factor is not None)
+        self.note("norms", row_checks.add_norm, x.width, factor is not None)
 
     def soft_cap(self, x: Tensor, limit: float) -> None:
-        self.note("the cap on logits", checks.soft_cap)
+        self.note("the cap on logits", row_checks.soft_cap)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, tile: Tile) -> Tensor:
         if layer.heads:  # a layer that only stores KV also attends in a draft
-            heads = checks.ATTENTION_KV_HEADS * layer.heads // layer.kv_heads
+            heads = attention_checks.KV_HEADS * layer.heads // layer.kv_heads
             small = replace(
                 layer,
                 heads=heads,
-                kv_heads=checks.ATTENTION_KV_HEADS,
+                kv_heads=attention_checks.KV_HEADS,
                 values_before=2 * layer.dim,
                 index_before=0,
                 scale=layer.dim**-0.5,
-                window=NO_WINDOW if layer.window == NO_WINDOW else checks.ATTENTION_WINDOW,
+                window=NO_WINDOW if layer.window == NO_WINDOW else attention_checks.WINDOW,
                 sinks=layer.sinks and Matrix(F32, 1, heads),
                 ring=layer.ring and Ring(0, 0, 0),  # the check gives it its sizes
             )
-            self.note("attention", checks.attention, small)
+            self.note("attention", attention_checks.attention, small)
         return self.empty(q.rows, layer.heads * layer.dim)
 
     def latent_attention(self, q: Tensor, kv: Tensor, layer: Latent, tile: Tile) -> Tensor:
         if layer.heads:  # a layer that only stores latents also attends in a draft
-            heads = min(layer.heads, checks.LATENT_HEADS)
+            heads = min(layer.heads, attention_checks.LATENT_HEADS)
             to_latent = replace(layer.to_latent, rows=heads * LATENT_RANK)
-            from_latent = replace(layer.from_latent, rows=heads * checks.LATENT_VALUE_DIM)
+            from_latent = replace(layer.from_latent, rows=heads * attention_checks.LATENT_VALUE_DIM)
             small = replace(
                 layer, heads=heads, to_latent=to_latent, from_latent=from_latent, values_before=64
             )
-            self.note("latent attention", checks.latent_attention, small)
+            self.note("latent attention", attention_checks.latent_attention, small)
         return self.empty(q.rows, layer.from_latent.rows)
 
     def select_groups(
@@ -170,7 +176,7 @@ class Survey(EntrySurvey):
     ) -> Selection:
         self.note("sparse attention", stream_checks.group_keys)
         self.note("sparse attention", stream_checks.choice_of_groups)
-        return Selection(0, checks.KEPT_GROUPS)
+        return Selection(0, attention_checks.KEPT_GROUPS)
 
     def spread(self, x: Tensor, streams: int) -> Tensor:
         self.note("residual streams", stream_checks.streams)
@@ -204,16 +210,16 @@ class Survey(EntrySurvey):
         self.note("n-grams", stream_checks.spaced_convolution, spacing)
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
-        self.note("drafts", checks.join)
+        self.note("drafts", row_checks.join)
         return self.empty(left.rows, 2 * left.width)
 
     def delay(self, x: Tensor, state_offset: int, tile: Tile) -> Tensor:
-        self.note("drafts", checks.delay)
+        self.note("drafts", recurrent_checks.delay)
         return x
 
     def convolve(self, x: Tensor, layer: Convolution, tile: Tile) -> Tensor:
         small = replace(layer, taps=replace(layer.taps, rows=8 * DELTA_DIM), state_offset=0)
-        self.note("convolutions", checks.convolution, small)
+        self.note("convolutions", recurrent_checks.convolution, small)
         return x
 
     def delta_rule(
@@ -223,22 +229,22 @@ class Survey(EntrySurvey):
         small = replace(
             layer, key_heads=2, value_heads=4, decay=vector, bias=vector, state_offset=0
         )
-        self.note("DeltaNet", checks.delta_rule, small)
-        self.note("DeltaNet", checks.delta_chunks, small)
+        self.note("DeltaNet", recurrent_checks.delta_rule, small)
+        self.note("DeltaNet", recurrent_checks.delta_chunks, small)
         return self.empty(qkv.rows, layer.value_heads * DELTA_DIM)
 
     def route(self, u: Tensor, logits: Tensor, layer: int, scoring: Scoring = SOFTMAX) -> Routing:
         vector = Matrix(F32, 1, max(logits.width, self.used))
         choice_bias = scoring.choice_bias and vector
         blank = replace(scoring, choice_bias=choice_bias, scales=scoring.scales and vector)
-        self.note("routing", checks.routing, vector.width, blank)
+        self.note("routing", row_checks.routing, vector.width, blank)
         return Routing(layer, 0, 0)
 
     def add_experts(self, total: Tensor, u: Tensor, routing: Routing, scale: float = 1.0) -> None:
         kind = _small_experts(self.experts.layers[routing.layer])
         if kind not in self.kinds:
             formats = "/".join(dict.fromkeys(part.format.name for part in kind.matrices))
-            self.note(f"{formats} experts", checks.experts, len(self.kinds), self.experts.dense)
+            self.note(f"{formats} experts", row_checks.experts, len(self.kinds), self.experts.dense)
             self.kinds.append(kind)
 
 
