@@ -38,7 +38,7 @@ def test_every_link_and_anchor_leads_somewhere():
 
 def test_the_readme_leads_to_every_page():
     readme = ROOT / "README.md"
-    assert set(PAGES) - {path for path, _ in links(readme)} == {readme}
+    assert set(PAGES) - {path for path, _ in links(readme)} - {readme} == set()
 
 
 def test_the_benchmarks_and_scripts_that_it_names_exist():
