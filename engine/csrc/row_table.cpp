@@ -75,34 +75,45 @@ void RowTable::work() {
 
 int RowTable::gather() {
     std::sort(missing_.begin(), missing_.end());
-    const Wanted *first = missing_.data(), *end = first + missing_.size();
-    while (first < end) {
-        const Wanted* next = first;
-        for (int reads = 0; reads < READS_AT_ONCE && next < end; reads++)
-            for (const u64 id = next->id; next < end && next->id == id;) next++;
-        if (int error = read(first, next)) return error;
-        first = next;
+    const Wanted *next = missing_.data(), *last = next + missing_.size();
+    Round rounds[ROUNDS];
+    int error = 0;
+    for (int i = 0, running = 0; running || (next < last && !error); i = (i + 1) % ROUNDS) {
+        Round& round = rounds[i];
+        if (round.first) running--, error = std::max(error, finish(round));
+        round = {};
+        if (next == last || error) continue;
+        round.sectors = sectors_.get() + i * ROUND_READS * read_bytes(shape_.row_bytes);
+        start(round, next, last);
+        running++, next = round.end;
     }
-    return 0;
+    return error;
 }
 
-int RowTable::read(const Wanted* first, const Wanted* end) {
-    const u64 size = shape_.row_bytes;
-    // Calls visit(wanted, whether its row is a new one, the row's offset, its sectors).
-    auto for_each = [&](auto visit) {
-        u8* sectors = sectors_.get();
-        for (const Wanted* w = first; w < end; w++) {
-            const bool fresh = w == first || w->id != w[-1].id;
-            if (fresh && w > first) sectors += read_bytes(size);
-            visit(*w, fresh, shape_.offset + w->id * size, sectors);
-        }
-    };
-    ReadGroup group;
-    for_each([&](Wanted, bool fresh, u64 offset, u8* sectors) {
-        if (fresh) reader.submit(group, offset, size, sectors);
+// Calls visit(wanted, whether its row is a new one, the row's offset, its sectors).
+template <class Visit>
+void RowTable::for_each(const Round& round, Visit visit) const {
+    u8* sectors = round.sectors;
+    for (const Wanted* w = round.first; w < round.end; w++) {
+        const bool fresh = w == round.first || w->id != w[-1].id;
+        if (fresh && w > round.first) sectors += read_bytes(shape_.row_bytes);
+        visit(*w, fresh, shape_.offset + w->id * shape_.row_bytes, sectors);
+    }
+}
+
+void RowTable::start(Round& round, const Wanted* first, const Wanted* last) {
+    round.first = round.end = first;
+    for (int reads = 0; reads < ROUND_READS && round.end < last; reads++)
+        for (const u64 id = round.end->id; round.end < last && round.end->id == id;) round.end++;
+    for_each(round, [&](Wanted, bool fresh, u64 offset, u8* sectors) {
+        if (fresh) reader.submit(round.group, offset, shape_.row_bytes, sectors);
     });
-    if (int error = reader.wait(group)) return error;
-    for_each([&](Wanted w, bool fresh, u64 offset, const u8* sectors) {
+}
+
+int RowTable::finish(Round& round) {
+    if (int error = reader.wait(round.group)) return error;
+    const u64 size = shape_.row_bytes;
+    for_each(round, [&](Wanted w, bool fresh, u64 offset, const u8* sectors) {
         std::copy_n(sectors + offset % SECTOR, size, &batch_[w.place * size]);
         if (!fresh) return;
         std::copy_n(sectors + offset % SECTOR, size, cached(w.id));

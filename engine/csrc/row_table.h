@@ -19,7 +19,9 @@ struct TableShape {
 class RowTable {
 public:
     // Small reads need a deep queue to reach an SSD's rate.
-    static constexpr int READ_THREADS = 32, READS_AT_ONCE = 256;
+    static constexpr int READ_THREADS = 32;
+    // Reads are queued in rounds, so that the next ones run while the oldest is waited for.
+    static constexpr int ROUNDS = 4, ROUND_READS = 64, READS_AT_ONCE = ROUNDS * ROUND_READS;
 
     RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
              int cached_rows);
@@ -41,12 +43,20 @@ private:
         u64 id, place;  // in the table, and in the batch
         auto operator<=>(const Wanted&) const = default;
     };
+    struct Round {
+        const Wanted *first = nullptr, *end = nullptr;
+        u8* sectors = nullptr;
+        ReadGroup group;
+    };
     static constexpr u64 NO_ROW = ~0ull;
     static u64 read_bytes(u64 row_bytes) { return (row_bytes / SECTOR + 2) * SECTOR; }
 
     void work();
-    int gather();  // these two give an errno value, or 0
-    int read(const Wanted* first, const Wanted* end);
+    int gather();  // this and `finish` give an errno value, or 0
+    void start(Round& round, const Wanted* first, const Wanted* last);
+    int finish(Round& round);
+    template <class Visit>
+    void for_each(const Round& round, Visit visit) const;
     void decode_rows(size_t first, size_t count, float* out) const;
     u8* cached(u64 id) { return &cache_[id % cached_ids_.size() * shape_.row_bytes]; }
 
