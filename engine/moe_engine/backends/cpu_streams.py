@@ -51,12 +51,10 @@ class CpuStreamOps(CpuEntryOps):
         addresses = x.address, total.address, shares.address
         _native.add_to_streams(self._cpu, *addresses, x.rows, shares.width, total.width)
 
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
-        out = self.empty(keys.rows, keys.width)
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
         addresses = out.address, keys.address, queries.address, value.address
         streams = keys.width // value.width
         _native.gate_by_match(self._cpu, *addresses, keys.rows, streams, value.width)
-        return out
 
     def add_spaced_convolution(
         self, total: Tensor, x: Tensor, layer: Convolution, spacing: int, tile: Tile

@@ -52,7 +52,9 @@ class WithEngram(WithPrelude):
             streams = ops.gather(residual.streams(x))
             queries = ops.grouped_norm(streams, gate, epsilon)
             keys, value = ops.linear(own_rows(ops, x, tile), *matrices)
-            ops.add(streams, ops.gate_by_match(ops.norm(keys, ones, epsilon), queries, value))
+            values = ops.empty(keys.rows, keys.width)
+            ops.gate_by_match(values, ops.norm(keys, ones, epsilon), queries, value)
+            ops.add(streams, values)
             ops.copy_columns(residual.streams(x), streams.columns())
 
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:

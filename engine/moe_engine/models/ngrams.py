@@ -11,6 +11,8 @@ from moe_engine.models.ngram_table import NgramTable
 from moe_engine.ops.base import Ops
 from moe_engine.ops.tensors import Convolution, Tensor, Tile
 
+ROWS_AT_ONCE = 512  # of a prefill: matching takes three more copies of their streams
+
 
 @dataclass(frozen=True)
 class WithNgrams(WithPrelude):
@@ -41,13 +43,17 @@ class WithNgrams(WithPrelude):
         builder.ngram_table = self.table
         mixer = self.mixer.build(builder, layer)
 
+        def match(ops: Ops, values: Tensor, x: Tensor, tile: Tile) -> None:
+            queries = ops.grouped_norm(x, query_norm, epsilon)
+            keys, shared = ops.linear(ops.table_rows(tile, width), key, value)
+            ops.gate_by_match(values, ops.grouped_norm(keys, key_norm, epsilon), queries, shared)
+
         def mix(ops: Ops, x: Tensor, tile: Tile) -> None:
             with ops.scratch:
-                queries = ops.grouped_norm(x, query_norm, epsilon)
-                keys, shared = ops.linear(ops.table_rows(tile, width), key, value)
-                values = ops.gate_by_match(
-                    ops.grouped_norm(keys, key_norm, epsilon), queries, shared
-                )
+                values = ops.empty(x.rows, wide)
+                for first, part in tile.parts(ROWS_AT_ONCE):
+                    with ops.scratch:
+                        match(ops, values.slice(first, part.rows), x.slice(first, part.rows), part)
                 ops.add(x, values)
                 normal = ops.grouped_norm(values, value_norm, epsilon)
                 ops.add_spaced_convolution(x, normal, convolution, spacing, tile)

@@ -82,8 +82,8 @@ class StreamOps(ABC):
         """The tile's rows of `table`."""
 
     @abstractmethod
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
-        """For each stream, value * sigmoid(the signed root of key . query / sqrt(width))."""
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
+        """Each stream of out = value * sigmoid(the signed root of key . query / sqrt(width))."""
 
     @abstractmethod
     def add_spaced_convolution(

@@ -194,8 +194,8 @@ class CountingOps(PackedEntryOps):
     def table_rows(self, tile: Tile, width: int) -> Tensor:
         return self.empty(tile.rows, width)
 
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
-        return self.empty(keys.rows, keys.width)
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
+        """Works in place."""
 
     def add_spaced_convolution(
         self, total: Tensor, x: Tensor, layer: Convolution, spacing: int, tile: Tile

@@ -149,7 +149,9 @@ def test_the_gpus_kernels_agree_with_the_cpu(small_f32, gpu_backend):
     assert np.median(position_errors(found, later)) < 0.005
 
 
-def test_chunks_change_no_bit(small):
+def test_chunks_and_their_parts_change_no_bit(small, monkeypatch):
+    for module in ("ngrams", "streams"):
+        monkeypatch.setattr(f"moe_engine.models.{module}.ROWS_AT_ONCE", 10)
     tokens = words(40, 0)
     stepped, chunked = (driver.logits(small, tokens, chunks=c) for c in ((), (1, 9, 2, 27)))
     np.testing.assert_array_equal(chunked, stepped)
@@ -220,6 +222,8 @@ def test_a_failed_read_of_the_table_fails_the_step_and_no_other(small, tuned_bac
     ("keys", "message"),
     [
         ({"hyper_connection.count": 9}, "9 residual streams, which is not supported"),
+        ({"embedding_length": 384}, "4 residual streams of width 384"),
+        ({"embedding_length": 4352}, "4 residual streams of width 4352"),
         ({"attention.compress_ratios": [0, 0, 8, 8]}, "compress_ratios = "),
         ({"attention.indexer.top_k": 30}, "top_k = 30"),
         ({"attention.indexer.head_count": 32}, "an indexer of 32 heads"),

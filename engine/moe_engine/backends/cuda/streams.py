@@ -60,11 +60,9 @@ class CudaStreamOps(CudaEntryOps):
         )
         return out
 
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
-        out = self.empty(keys.rows, keys.width)
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
         addresses = out.address, keys.address, queries.address, value.address
         self._for_streams("gate_by_match", value, keys.width // value.width, *addresses)
-        return out
 
     def add_spaced_convolution(
         self, total: Tensor, x: Tensor, layer: Convolution, spacing: int, tile: Tile

@@ -48,11 +48,11 @@ class ReferenceStreamOps(Ops):
         added = floats(*branch.shares)[..., None] * floats(*branch.total)[:, None]
         floats(*x).add_(added.flatten(1))
 
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
         width = value.width
         match = (_streams(keys, width) * _streams(queries, width)).sum(-1) / width**0.5
         gate = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid()
-        return self._result(gate[..., None] * floats(*value)[:, None])
+        _streams(out, width).copy_(gate[..., None] * floats(*value)[:, None])
 
     def add_spaced_convolution(
         self, total: Tensor, x: Tensor, layer: Convolution, spacing: int, tile: Tile

@@ -94,10 +94,9 @@ def ngram_values(bench: Bench) -> Results:
     ops.table = _Delivered(rows, bench.place(np.append(ticket, rows.view(np.uint32))))
     ops.phase = Phase.DECODE
     value = ops.table_rows(Tile(0, 3, 0), WIDTH)
-    keys, queries = (bench.normal(3, STREAMS * WIDTH) for _ in range(2))
-    yield Result(
-        bench.read(ops.gate_by_match(keys, queries, value)), 10 * F32_SUMS
-    )  # a root near 0
+    out, keys, queries = (bench.normal(3, STREAMS * WIDTH) for _ in range(3))
+    ops.gate_by_match(out, keys, queries, value)
+    yield Result(bench.read(out), 10 * F32_SUMS)  # a root near 0
 
 
 def spaced_convolution(bench: Bench, spacing: int) -> Results:

@@ -200,9 +200,8 @@ class Survey(EntrySurvey):
         self.note("n-grams", stream_checks.ngram_values)
         return self.empty(tile.rows, width)
 
-    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+    def gate_by_match(self, out: Tensor, keys: Tensor, queries: Tensor, value: Tensor) -> None:
         self.note("n-grams", stream_checks.ngram_values)
-        return keys
 
     def add_spaced_convolution(
         self, total: Tensor, x: Tensor, layer: Convolution, spacing: int, tile: Tile
