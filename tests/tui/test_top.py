@@ -13,13 +13,12 @@ from pathlib import Path
 import pytest
 
 from moe_engine.errors import UserError
-from moe_gateway.client.control import Control
 from moe_gateway.client.report import report
 from moe_tui import app as dashboard
 from moe_tui import panels
 from tests.support.fixtures.watched_gateways import running
 from tests.support.gateway import snapshots
-from tests.support.gateway.harness import clean_environment
+from tests.support.gateway.harness import clean_environment, control_of
 from tests.support.gateway.stores import write
 
 SCREENS = Path(__file__).with_name("screens")
@@ -213,7 +212,7 @@ async def test_the_library_lists_switches_and_unloads(talker, tmp_path):
 
 @asynchronous
 async def test_it_outlives_the_gateway_and_flags_an_approximate_one(tiny_model, tmp_path):
-    control = Control(folder=tmp_path / ".local/state/moe-gateway/run")
+    control = control_of(tmp_path)
     async with dashboard.Top(control).run_test() as pilot:
         for kv_type, flagged in {"q8_0": False, "tq3": True}.items():
             flags = ("--model", tiny_model(), "--device", "cpu", f"--set=model.kv_type={kv_type}")

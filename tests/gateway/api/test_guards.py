@@ -6,8 +6,15 @@ import sys
 
 import pytest
 
-from moe_gateway.client.control import Control
-from tests.support.gateway.harness import BODIES, CHAT, MESSAGES, RESPONSES, Gateway, eventually
+from tests.support.gateway.harness import (
+    BODIES,
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    Gateway,
+    control_of,
+    eventually,
+)
 from tests.support.gateway.samples import RICH_BODIES
 from tests.support.paths import SUPPORT
 
@@ -154,7 +161,7 @@ def test_allowed_hosts_and_origins_change_while_serving(text_model, tmp_path):
     visitors = [{"Host": "host.docker.internal"}, {"Origin": "vscode-webview://1a2b"}]
     with Gateway(tmp_path, "--model", text_model) as gateway:
         gateway.wait_until_ready()
-        control = Control(folder=tmp_path / ".local/state/moe-gateway/run")
+        control = control_of(tmp_path)
 
         def statuses_with(hosts, origins):
             values = {"server.allowed_hosts": hosts, "server.allowed_origins": origins}

@@ -11,10 +11,17 @@ from openai.types import chat, responses
 from pydantic import TypeAdapter
 
 from tests.support.fixtures.gateways import CONTEXT
-from tests.support.gateway.harness import CHAT, HELLO, MESSAGES, RESPONSES, WRITE_SCHEMA, xml_call
+from tests.support.gateway.harness import (
+    CHAT,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    THOUGHT,
+    WRITE_SCHEMA,
+    xml_call,
+)
 
 COMPLETIONS = "/v1/completions"
-THOUGHT = "Hmm.\n</think>\n\n"
 CALL = f"{THOUGHT}Écrit.\n" + xml_call("write", path="a")
 FUNCTION = {"name": "write", "parameters": WRITE_SCHEMA}
 TOOLS = {

@@ -11,9 +11,8 @@ import sys
 import pytest
 
 from moe_gateway.ctl.chat.screen import Screen
-from tests.support.gateway.harness import clean_environment, eventually
+from tests.support.gateway.harness import THOUGHT, clean_environment, eventually
 
-THOUGHT = "Hmm.\n</think>\n\n"
 CTL = [sys.executable, "-c", "from moe_gateway.ctl import main; main()"]
 
 

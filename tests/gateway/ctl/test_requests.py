@@ -18,13 +18,13 @@ from tests.support.gateway.harness import (
     HELLO,
     MESSAGES,
     RESPONSES,
+    THOUGHT,
     WRITE_SCHEMA,
     clean_environment,
     eventually,
     xml_call,
 )
 
-THOUGHT = "Hmm.\n</think>\n\n"
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": WRITE_SCHEMA}}]
 TRICKY = "\x1b]0;x\x07\x9b2J\r\u202e\x7f"
 TRICKY_SHOWN = r"\x1b]0;x\x07\x9b2J\r\u202e\x7f"

@@ -6,9 +6,8 @@ import psutil
 import pytest
 
 from moe_engine.experts.suite import Entry, format_suite
-from moe_gateway.client.control import Control
 from moe_gateway.ctl.doctor.checkup import check_all
-from tests.support.gateway.harness import eventually, frames
+from tests.support.gateway.harness import control_of, eventually, frames
 
 MIB = 1 << 20
 CONFIG = """\
@@ -41,7 +40,7 @@ def test_memory_is_returned_under_a_streaming_reply(tiny_model, start, ctl, conf
     gateway = start("--model", tiny_model())
     eventually(lambda: not engine_of(gateway)["warming"])
     worker = psutil.Process(gateway.http.get("/status").json()["worker_pid"])
-    control = Control(folder=gateway.folder / ".local/state/moe-gateway/run")
+    control = control_of(gateway.folder)
     greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "prompt": [1, 2, 3]}
     with gateway.open_stream("/v1/completions", max_tokens=4000, **greedy) as response:
         events = frames(response.iter_lines())

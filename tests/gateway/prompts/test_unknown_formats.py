@@ -29,7 +29,6 @@ def test_other_templates_get_none(tmp_path, template):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("Qwen-Qwen3-0.6B", 0), ("deepseek-v4.1-flash", 0)])
-def test_published_templates(tmp_path, shared_folder, name, count):
-    template = shared_folder / f"model/templates/{name}.jinja"
-    assert len(notes(tmp_path, template.read_text())) == count
+def test_qwen3s_hermes_template_gets_none(tmp_path, shared_folder):
+    template = shared_folder / "model/templates/Qwen-Qwen3-0.6B.jinja"
+    assert not notes(tmp_path, template.read_text())

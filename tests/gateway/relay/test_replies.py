@@ -12,6 +12,7 @@ from tests.support.gateway.harness import (
     HELLO,
     MESSAGES,
     RESPONSES,
+    THOUGHT,
     WRITE_SCHEMA,
     Gateway,
     xml_call,
@@ -19,7 +20,6 @@ from tests.support.gateway.harness import (
 from tests.support.gateway.mock_engine import CONTEXT, ROUTES, MockEngine
 
 KEY = "upstream-secret"
-THOUGHT = "Hmm.\n</think>\n\n"
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": WRITE_SCHEMA}}]
 JSON_REPLY = {"type": "json_schema", "json_schema": {"name": "x", "schema": WRITE_SCHEMA}}
 

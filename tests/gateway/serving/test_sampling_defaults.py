@@ -2,8 +2,7 @@
 
 import pytest
 
-from moe_gateway.client.control import Control
-from tests.support.gateway.harness import CHAT, Gateway
+from tests.support.gateway.harness import CHAT, Gateway, control_of
 
 SAMPLING = {
     "temperature": 0.25,
@@ -23,7 +22,7 @@ SAMPLING = {
 def tuned(text_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     with Gateway(folder, "--model", text_model) as gateway:
-        control = Control(folder=folder / ".local/state/moe-gateway/run")
+        control = control_of(folder)
         gateway.change = lambda values: control.ask("POST", "/settings", {"set": values})
         yield gateway.wait_until_ready()
 

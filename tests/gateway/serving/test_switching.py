@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from moe_gateway.client.control import Control, Refusal
+from moe_gateway.client.control import Refusal
 from tests.support.appliance.appliance import moe_ctl
 from tests.support.engine.small_models import write_hybrid
 from tests.support.gateway.harness import (
@@ -18,6 +18,7 @@ from tests.support.gateway.harness import (
     MESSAGES,
     RESPONSES,
     Gateway,
+    control_of,
     eventually,
     frames,
 )
@@ -40,8 +41,7 @@ class Switching(Gateway):
         return self.http.get("/status").json()
 
     def control(self, method, route, body=None):
-        folder = self.folder / ".local/state/moe-gateway/run"
-        return Control(folder=folder).ask(method, route, body, seconds=60)
+        return control_of(self.folder).ask(method, route, body, seconds=60)
 
     @property
     def loads(self):

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import httpx
 
+from moe_gateway.client.control import Control
+
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hi"}]
+THOUGHT = "Hmm.\n</think>\n\n"  # as the text model ends its reasoning
 BODIES = {
     CHAT: {"messages": HELLO},
     MESSAGES: {"messages": HELLO, "max_tokens": 1000, "thinking": {"type": "adaptive"}},
@@ -42,6 +45,11 @@ def eventually(condition, seconds=60):
 def clean_environment(home):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("MOE_", "XDG_", "LLAMA_"))}
     return kept | {"HOME": str(home)}
+
+
+def control_of(home):
+    """The client of the gateway that runs with this home folder."""
+    return Control(folder=Path(home) / ".local/state/moe-gateway/run")
 
 
 def frames(lines):
