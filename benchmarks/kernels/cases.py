@@ -86,7 +86,7 @@ class Cases:
         states = ops.zeros(2, history + heads * DELTA_DIM**2)
         sequence = Sequence(state=Block(states.address, 4 * states.width))
         marks = {rows // 2: states.slice(1, 1).address}
-        tile = bench.tile(Phase.PREFILL, [Feed(sequence, [0] * rows, marks)])
+        tile = bench.begin(Phase.PREFILL, [Feed(sequence, [0] * rows, marks)])
         x, alpha, beta = (bench.normal(rows, width) for width in (channels, heads, heads))
         convolution = Convolution(bench.floats(bench.rng.normal(size=(channels, CONV_TAPS))), 0)
         decay, bias = (bench.floats(-bench.rng.uniform(0.01, 1, heads)) for _ in range(2))

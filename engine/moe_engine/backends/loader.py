@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from moe_engine import _native
 from moe_engine.backends.card_memory import CardMemory
-from moe_engine.backends.cpu import CpuOps
-from moe_engine.backends.cpu_vision import CpuVisionOps
+from moe_engine.backends.cpu.ops import CpuOps
+from moe_engine.backends.cpu.vision import CpuVisionOps
 from moe_engine.backends.cuda import probe
 from moe_engine.backends.device_choice import (
     RAM_HEADROOM,

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from moe_engine._native import SECTOR
+from moe_engine.arithmetic import round_up
 from moe_engine.cache_folder.manifest import BLOB_SUFFIX
 from moe_engine.checkpoints.blobs import Blob, new_name
 from moe_engine.host.private_files import PARTIAL, Unusable, delete_quietly, open_private
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, Memory, round_up
+from moe_engine.memory.base import MIB, Memory
 from moe_engine.memory.host import view
 from moe_engine.runner.memory_plan import CHECKPOINT_BUFFER_BYTES
 

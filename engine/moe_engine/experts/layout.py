@@ -9,8 +9,9 @@ from functools import cached_property
 
 from moe_engine import _native
 from moe_engine._native import MAX_ROWS, SECTOR
+from moe_engine.arithmetic import round_up
 from moe_engine.experts.numbering import ExpertNumbering
-from moe_engine.memory.base import MIB, round_up
+from moe_engine.memory.base import MIB
 from moe_engine.model_file.formats import F32, Format
 from moe_engine.model_file.header import GgufFile
 

@@ -13,10 +13,6 @@ MIB = 1 << 20
 Copy = tuple[int, int, int]  # target, source, bytes
 
 
-def round_up(value: int, unit: int) -> int:
-    return value + -value % unit
-
-
 def mebibytes(count: float) -> str:
     return f"{count / MIB:,.0f} MiB"
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from moe_engine.memory.base import MIB, Block, Copy, Memory, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import MIB, Block, Copy, Memory
 
 HUGE_PAGE = 2 * MIB
 # A huge page takes under a millisecond to clear. One that takes this long had to be compacted.

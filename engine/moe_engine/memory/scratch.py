@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from moe_engine.arithmetic import round_up
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, Block, round_up
+from moe_engine.memory.base import MIB, Block
 
 ALIGNMENT = 256
 SMALLEST_BLOCK = 32 * MIB

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 
+from moe_engine.arithmetic import round_up
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, mebibytes, round_up
+from moe_engine.memory.base import MIB, mebibytes
 
 log = logging.getLogger(__name__)
 

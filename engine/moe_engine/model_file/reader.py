@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from moe_engine import _native
 from moe_engine._native import SECTOR
-from moe_engine.memory.base import MIB, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import MIB
 from moe_engine.memory.host import HostMemory, view
 
 READ_THREADS = 8

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from moe_engine.arithmetic import pieces
 from moe_engine.experts.layout import Activation, SlotPart, find_experts
 from moe_engine.models.builder import Builder, FeedForward
 from moe_engine.models.header import Header
@@ -140,9 +141,9 @@ class DenseSpec:
         return dense
 
 
-def dense_runs(x: Tensor) -> list[tuple[int, int]]:
+def dense_runs(x: Tensor) -> Iterator[tuple[int, int]]:
     """The first row and the count of each run of rows that a wide dense block takes at a time."""
-    return [(at, min(ROWS_AT_ONCE, x.rows - at)) for at in range(0, x.rows, ROWS_AT_ONCE)]
+    return pieces(x.rows, ROWS_AT_ONCE)
 
 
 def dense_matrices(

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from moe_engine._native import MAX_ROWS, SPAN
-from moe_engine.arithmetic import pieces
-from moe_engine.memory.base import round_up
+from moe_engine.arithmetic import pieces, round_up
 from moe_engine.models.header import Header
 from moe_engine.models.residual import Connection, Reader
 from moe_engine.models.weights import Weights

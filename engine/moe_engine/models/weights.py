@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine import _native
-from moe_engine.memory.base import Memory, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import Memory
 from moe_engine.model_file.formats import F32, I32
 from moe_engine.model_file.gds import VramReader
 from moe_engine.model_file.header import GgufFile, TensorInfo

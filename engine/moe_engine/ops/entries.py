@@ -12,8 +12,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from moe_engine._native import MAX_ROWS, PAGE_TOKENS, RUN_ENTRIES
-from moe_engine.arithmetic import ceil_div
-from moe_engine.memory.base import round_up
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.ops.indexer import PREFILL_SCORE_BYTES
 from moe_engine.ops.tensors import Columns, KvFormat, Matrix, Ring, Tensor, Tile, index_format
 

@@ -12,7 +12,7 @@ from moe_engine._native import (
     LATENT_ROTATED,
     LATENT_WIDTH,
 )
-from moe_engine.memory.base import round_up
+from moe_engine.arithmetic import round_up
 from moe_engine.memory.scratch import Scratch
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Latent

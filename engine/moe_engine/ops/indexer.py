@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from moe_engine import _native
 from moe_engine._native import GROUP_TOKENS, INDEX_DIM, PAGE_GROUPS, SCORE_TILE_ROWS
-from moe_engine.memory.base import MIB, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import MIB
 from moe_engine.ops.tensors import KvFormat, Matrix, Tensor, Tile, index_format
 
 INDEX_VALUES = INDEX_DIM // GROUP_TOKENS  # that a layer keeps for each token of a page

@@ -10,7 +10,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from moe_engine import _native
-from moe_engine.memory.base import Memory, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.model_file.formats import F32
 from moe_engine.model_file.header import TensorInfo

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import msgspec
 
 from moe_engine._native import PAGE_TOKENS
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.backends.cuda.card_traits import speed_notes
 from moe_engine.backends.cuda.probe import GpuUnusable
 from moe_engine.backends.device_choice import RAM_HEADROOM, GpuBudgets, plan_start
-from moe_engine.memory.base import MIB, mebibytes, round_up
+from moe_engine.memory.base import MIB, mebibytes
 from moe_engine.model_file import gds
 from moe_engine.models.base import Model
 from moe_engine.ops.tensors import KV_FORMATS

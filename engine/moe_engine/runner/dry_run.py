@@ -23,10 +23,10 @@ from moe_engine._native import (
     PAGE_TOKENS,
     PROGRESS_BYTES,
 )
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.experts.layout import LEAST_GROUP_PAIRS, Activation, ExpertLayout
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, Block, Copy, Memory, round_up
+from moe_engine.memory.base import MIB, Block, Copy, Memory
 from moe_engine.memory.scratch import Scratch
 from moe_engine.models.base import Model
 from moe_engine.ops.delta_chunks import empty_chunks

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from moe_engine import _native
 from moe_engine._native import SECTOR
+from moe_engine.arithmetic import round_up
 from moe_engine.errors import UserError
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, Block, round_up
+from moe_engine.memory.base import MIB, Block
 from moe_engine.model_file.header import TensorInfo
 from moe_engine.model_file.projector import MERGED_SIDE, Projector
 from moe_engine.model_file.reader import PIECE_BYTES, READ_THREADS, explain_read_error

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from moe_engine._native import DELTA_CHUNK, PAGE_TOKENS
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.errors import UserError
-from moe_engine.memory.base import MIB, mebibytes, round_up
+from moe_engine.memory.base import MIB, mebibytes
 from moe_engine.memory.scratch import SMALLEST_BLOCK
 from moe_engine.models.base import Model
 from moe_engine.ops.phase import SHORT_PREFILL_TOKENS, Phase

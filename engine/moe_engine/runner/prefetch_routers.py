@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_engine.arithmetic import round_up
 from moe_engine.experts.host import HostExperts
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import MIB, round_up
+from moe_engine.memory.base import MIB
 from moe_engine.model_file.formats import Q8_0
 from moe_engine.models.base import Model
 from moe_engine.models.feed_forward import Router

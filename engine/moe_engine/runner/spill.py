@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from moe_engine.memory.base import MIB, round_up
+from moe_engine.arithmetic import round_up
+from moe_engine.memory.base import MIB
 from moe_engine.models.base import Model
 from moe_engine.models.weights import total_bytes
 from moe_engine.ops.tensors import Matrix

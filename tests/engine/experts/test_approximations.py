@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.errors import UserError
 from tests.support.engine.driver import feed, relative_error, running
 

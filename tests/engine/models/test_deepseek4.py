@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moe_engine import layer_check
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.errors import UserError
 from moe_engine.experts.layout import Activation
 from moe_engine.model_file.formats import FP8

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from moe_engine import _native
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.errors import UserError
 from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Q
 
 from moe_engine import _native
-from moe_engine.backends.cpu_vision import CpuVisionOps
+from moe_engine.backends.cpu.vision import CpuVisionOps
 from moe_engine.backends.cuda.vision import CudaVisionOps
 from moe_engine.errors import UserError
 from moe_engine.model_file.header import read_gguf

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from moe_engine._native import MAX_ROWS
-from moe_engine.memory.base import round_up
+from moe_engine.arithmetic import round_up
 from moe_engine.memory.scratch import ALIGNMENT, Scratch
 from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from moe_engine import layer_check
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.model_file.header import read_gguf
 from moe_engine.ops.tensors import NO_WINDOW
 from moe_engine.protocol import EngineSettings

@@ -4,7 +4,7 @@ import contextlib
 from types import SimpleNamespace
 
 from moe_engine import _native
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.backends.cuda import compiler, probe
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.memory import DeviceMemory

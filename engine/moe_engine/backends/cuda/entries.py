@@ -12,10 +12,9 @@ from moe_engine._native import (
     RUN_ENTRIES,
     SELECT_THREADS,
 )
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.sparse_attention import SCORE_BLOCKS_PER_MULTIPROCESSOR
-from moe_engine.memory.base import round_up
 from moe_engine.ops.entries import EntryChoice
 from moe_engine.ops.packed_entries import PackedEntryOps
 from moe_engine.ops.phase import Phase

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from moe_engine.arithmetic import round_up
 from moe_engine.backends.cuda.driver import Gpu
 from moe_engine.memory import pressure
 from moe_engine.memory.arena import Arena, Refused
-from moe_engine.memory.base import MIB, Block, Copy, Memory, round_up
+from moe_engine.memory.base import MIB, Block, Copy, Memory
 from moe_engine.memory.host import HostMemory
 
 log = logging.getLogger(__name__)

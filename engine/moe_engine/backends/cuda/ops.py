@@ -14,6 +14,7 @@ from moe_engine.backends.cuda import (
     matmul,
     sparse_attention,
 )
+from moe_engine.backends.cuda.entries import CudaEntryOps
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import STORE, Epilogue, row_threads
@@ -44,7 +45,7 @@ from moe_engine.ops.tensors import (
 )
 
 
-class CudaOps(CudaStreamOps):
+class CudaOps(CudaStreamOps, CudaEntryOps):
     def __init__(
         self,
         launch: Launcher,

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from moe_engine import _native
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.backends.cuda.ops import CudaOps
 from moe_engine.memory.arena import Arena
-from moe_engine.memory.base import Block, round_up
+from moe_engine.memory.base import Block
 from moe_engine.ops.tensors import Tensor
 from moe_engine.sampling.sampler import Draw
 

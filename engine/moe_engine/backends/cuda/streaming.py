@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from moe_engine._native import SECTOR
+from moe_engine.arithmetic import round_up
 from moe_engine.backends.cuda.driver import Gpu
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import GROUP_EXPERTS, STREAMED_EXPERTS
-from moe_engine.memory.base import round_up
 from moe_engine.memory.scratch import Scratch
 
 GROUPS_HELD = STREAMED_EXPERTS // GROUP_EXPERTS  # one is copied while the others are read

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from moe_engine.arithmetic import ceil_div
 from moe_engine.backends.cuda import stream_gates
-from moe_engine.backends.cuda.entries import CudaEntryOps
 from moe_engine.backends.cuda.expert_link import ExpertLink
+from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.matmul import row_threads
+from moe_engine.ops.base import Ops
 from moe_engine.ops.operands import Readers, empty_input
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
 
 
-class CudaStreamOps(CudaEntryOps):
+class CudaStreamOps(Ops):
+    launch: Launcher
     _link: ExpertLink
 
     def spread(self, x: Tensor, streams: int) -> Tensor:

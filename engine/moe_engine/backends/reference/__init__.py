@@ -1,1 +1,1 @@
-"""The ops in plain torch, for tests."""
+"""The ops in plain torch, for tests and `moe-ctl check`."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from moe_engine import _native
-from moe_engine.backends.cpu import CpuOps
+from moe_engine.backends.cpu.ops import CpuOps
 from moe_engine.backends.cuda.driver import CudaError
 from moe_engine.backends.cuda.expert_link import ExpertLink
 from moe_engine.backends.cuda.launcher import Launcher
@@ -28,9 +28,8 @@ from moe_engine.model_file.formats import Format
 from moe_engine.model_file.reader import Disk
 from moe_engine.ops.base import Ops
 from moe_engine.ops.phase import Phase
-from moe_engine.ops.tensors import KvFormat, Matrix, Tensor, Tile
+from moe_engine.ops.tensors import KvFormat, Matrix, Tensor
 from moe_engine.protocol import EngineSettings
-from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw, Logits, sample
 
 SCRATCH_BYTES = 8 * MIB
@@ -52,9 +51,6 @@ class Bench(Arrays):
     def matrix(self, format: Format, rows: int, width: int) -> Matrix:
         blocks = self._weights.matrix(self.rng, format, rows, width)
         return Matrix(format, rows, width, self.place(blocks))
-
-    def tile(self, phase: Phase, feeds: list[Feed]) -> Tile:
-        return self.begin(phase, feeds)
 
     def add_experts(self, total: Tensor, u: Tensor, logits: Tensor, layer: int) -> None:
         self.ops.add_experts(total, u, self.ops.route(u, logits, layer), 0.75)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moe_engine._native import MAX_ROWS
-from moe_engine.arithmetic import ceil_div
+from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.backends.cuda.self_test.bench import Bench
 from moe_engine.backends.cuda.self_test.checks import (
     EQUAL,
@@ -21,7 +21,6 @@ from moe_engine.backends.cuda.self_test.checks import (
     with_random_vectors,
 )
 from moe_engine.experts.layout import Activation
-from moe_engine.memory.base import round_up
 from moe_engine.model_file.formats import Format
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Scoring

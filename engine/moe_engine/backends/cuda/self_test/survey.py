@@ -14,6 +14,7 @@ from moe_engine._native import DELTA_DIM, LATENT_RANK
 from moe_engine.backends.cuda import matmul
 from moe_engine.backends.cuda.self_test import (
     attention_checks,
+    indexer_checks,
     recurrent_checks,
     row_checks,
     stream_checks,
@@ -174,8 +175,8 @@ class Survey(EntrySurvey):
     def select_groups(
         self, queries: Tensor | None, keys: Tensor, layer: Indexer, tile: Tile
     ) -> Selection:
-        self.note("sparse attention", stream_checks.group_keys)
-        self.note("sparse attention", stream_checks.choice_of_groups)
+        self.note("sparse attention", indexer_checks.group_keys)
+        self.note("sparse attention", indexer_checks.choice_of_groups)
         return Selection(0, attention_checks.KEPT_GROUPS)
 
     def spread(self, x: Tensor, streams: int) -> Tensor:

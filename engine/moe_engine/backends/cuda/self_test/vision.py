@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_engine import _native
-from moe_engine.backends.cpu_vision import CpuVisionOps
+from moe_engine.backends.cpu.vision import CpuVisionOps
 from moe_engine.backends.cuda.self_test.random_weights import RandomWeights
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import MIB

@@ -5,13 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from moe_engine import _native
-from moe_engine.backends.cpu_entries import CpuEntryOps
 from moe_engine.memory.host import view
+from moe_engine.ops.base import Ops
 from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Convolution, Matrix, Tensor, Tile
 
 
-class CpuStreamOps(CpuEntryOps):
+class CpuStreamOps(Ops):
+    _cpu: _native.Cpu
+
     def spread(self, x: Tensor, streams: int) -> Tensor:
         out = self.empty(x.rows, streams * x.width)
         rows = view(x.address, np.float32, x.rows, 1, x.width)

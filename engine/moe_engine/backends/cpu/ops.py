@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from moe_engine import _native
 from moe_engine._native import DELTA_DIM, LATENT_WIDTH
 from moe_engine.arithmetic import pieces
-from moe_engine.backends.cpu_streams import CpuStreamOps
+from moe_engine.backends.cpu.entries import CpuEntryOps
+from moe_engine.backends.cpu.streams import CpuStreamOps
 from moe_engine.experts.host import HostExperts
 from moe_engine.experts.layout import Activation
 from moe_engine.memory.base import Memory
@@ -50,7 +51,7 @@ def _product(m: Matrix, out: Tensor) -> _native.CpuProduct:
     )
 
 
-class CpuOps(CpuStreamOps):
+class CpuOps(CpuStreamOps, CpuEntryOps):
     def __init__(self, memory: Memory, scratch: Scratch, host: HostExperts, kv: KvFormat) -> None:
         super().__init__(memory, scratch, host.layout, kv)
         self._host = host
