@@ -37,6 +37,7 @@ async def _describe(deployments: Deployments, entry: Entry, created: int) -> Jso
     inputs = ["text", "image"] if await sees(deployments, entry) else ["text"]
     return {
         "id": entry.name,
+        "aliases": entry.aliases,
         "object": "model",
         "created": created,
         "owned_by": "moe-gateway",

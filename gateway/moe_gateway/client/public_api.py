@@ -1,10 +1,10 @@
 """Asks a server's HTTP API, as any client would. It needs only the standard library."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
@@ -18,6 +18,13 @@ class ErrorStatus(UserError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ListedModel(NamedTuple):
+    name: str
+    context: int
+    sees: bool = False  # it reads images
+    aliases: tuple[str, ...] = ()
 
 
 class PublicApi:
@@ -41,27 +48,26 @@ class PublicApi:
         self.is_local = parts.hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = build_opener(ProxyHandler({} if self.is_local else None))
         self._silence_seconds = silence_seconds
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Content-Type": "application/json", "User-Agent": "moe-ctl"}
         if api_key := api_key.strip():
             if not (api_key.isascii() and api_key.isprintable()):
                 raise UserError("the API key holds characters that HTTP cannot send; check it")
             self._headers["Authorization"] = f"Bearer {api_key}"
 
-    def contexts(self) -> dict[str, int]:
-        """The context of each of a gateway's models, by its name. The default model comes first."""
+    def models(self) -> list[ListedModel]:
+        """A gateway's models, the default first."""
         with self.open("/v1/models") as response:
             models = json.load(response)["data"]
-            default = int(models[0]["context_length"])
-            return {str(m["id"]): int(m.get("context_length") or default) for m in models}
-
-    def seeing_models(self) -> list[str]:
-        """The names of those of a gateway's models that read images."""
-        with self.open("/v1/models") as response:
-            models = json.load(response)["data"]
-            inputs = {
-                m["id"]: m.get("architecture", {}).get("input_modalities", ()) for m in models
-            }
-            return [str(name) for name, kinds in inputs.items() if "image" in kinds]
+            default_context = int(models[0]["context_length"])
+            return [
+                ListedModel(
+                    name=str(model["id"]),
+                    context=int(model.get("context_length") or default_context),
+                    sees="image" in model.get("architecture", {}).get("input_modalities", ()),
+                    aliases=tuple(map(str, model.get("aliases", ()))),
+                )
+                for model in models
+            ]
 
     @contextmanager
     def open(self, path: str, body: object = None) -> Iterator[HTTPResponse]:
@@ -87,14 +93,19 @@ class PublicApi:
             raise UserError(f"{url} does not answer as OpenAI's API does; check the URL") from None
 
 
-def listed_name(name: str, listed: Mapping[str, int]) -> str:
-    """Finds a model in a gateway's list. The gateway itself would answer for an unknown name with
-    its default model."""
+def choose_model(name: str, listed: Sequence[ListedModel]) -> ListedModel:
+    """Finds a model in a gateway's list, or the default for no name. The gateway itself would
+    answer for an unknown name with its default model."""
+    if not name:
+        return listed[0]
+    names = [(model.name, model) for model in listed]
+    names += [(alias, model) for model in listed for alias in model.aliases]
     for spelling in (str, str.lower):
-        for known in listed:
+        for known, model in names:
             if spelling(known) in (spelling(name), spelling(f"{name}:latest")):
-                return known
-    raise UserError(f"there is no model {name!r}; choose one of {', '.join(map(repr, listed))}")
+                return model
+    choices = ", ".join(repr(model.name) for model in listed)
+    raise UserError(f"there is no model {name!r}; choose one of {choices}")
 
 
 def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -53,27 +54,31 @@ def _root(
     """Inspect and set up moe-gateway."""
 
 
-# Commands, as `app.command()(module.function)`:
-app.command()(bench_command.bench)
-app.command()(chat_command.chat)
-app.command()(check_command.check)
-app.command()(connect_command.connect)
-app.command()(doctor_command.doctor)
-app.command()(install.install)
-app.command("list")(library.list_)
-app.command()(library.rm)
-app.command()(parse.parse)
-app.command()(requests_command.requests)
-app.command()(sessions.sessions)
-app.command()(settings.get)
-app.command("set")(settings.set_)
-app.command()(settings.reload)
-app.command()(plan_command.plan)
-app.command()(pull.pull)
+_COMMANDS: dict[str, Callable[..., None]] = {  # in the order that a new user needs them
+    "plan": plan_command.plan,
+    "pull": pull.pull,
+    "install": install.install,
+    "check": check_command.check,
+    "connect": connect_command.connect,
+    "chat": chat_command.chat,
+    "list": library.list_,
+    "use": switching.use,
+    "stop": switching.stop,
+    "rm": library.rm,
+    "get": settings.get,
+    "set": settings.set_,
+    "reload": settings.reload,
+    "status": status.status,
+    "doctor": doctor_command.doctor,
+    "requests": requests_command.requests,
+    "sessions": sessions.sessions,
+    "parse": parse.parse,
+    "bench": bench_command.bench,
+}
+for _name, _command in _COMMANDS.items():
+    # Without a short help, the list of commands would cut each description off.
+    app.command(_name, short_help=(_command.__doc__ or "").partition("\n\n")[0])(_command)
 app.add_typer(suite_command.app, name="suite")
-app.command()(status.status)
-app.command()(switching.stop)
-app.command()(switching.use)
 
 
 def main() -> None:

@@ -98,7 +98,7 @@ def rm(
     force: Annotated[bool, Option("--force", help="Even if the config names it.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete a model from our own folder, with its checkpoints and sessions."""
+    """Delete a model from the models folder, with its checkpoints and sessions."""
     from moe_gateway.library.listing import Library
     from moe_gateway.library.removal import removable
     from moe_gateway.sessions.model_erasure import erase_model

@@ -27,11 +27,17 @@ def chat(ctl, gateway, monkeypatch):
     return run
 
 
-def test_a_prompt_comes_from_the_arguments_and_a_pipe(chat, gateway):
+def test_a_prompt_comes_from_the_arguments_and_a_pipe(chat, ctl, gateway):
     assert chat("Sum", "up:", "-s", "Be brief.", piped="Grüße\r\n".encode("utf-16")) == "Hello!\n"
     assert "Be brief." in gateway.prompt and "Sum up:\n\nGrüße" in gateway.prompt
     chat("--no-think", "-m", "scripted", piped=b"Hi")
     assert gateway.prompt.endswith("</think>\n\n")
+    assert "moe-ctl" in ctl("requests").splitlines()[-1].split()
+
+
+def test_the_help_describes_each_command_in_full(ctl):
+    listing = " ".join(ctl("-h").partition("Commands:")[2].split())
+    assert "without loading the model." in listing and "..." not in listing
 
 
 def test_failures_are_one_line(chat, gateway):

@@ -9,6 +9,8 @@ import openai
 import pytest
 
 from moe_gateway.client.control import Refusal
+from moe_gateway.client.public_api import PublicApi
+from moe_gateway.ctl.chat.dialogue import Dialogue
 from tests.support.appliance.appliance import moe_ctl
 from tests.support.engine.small_models import write_hybrid
 from tests.support.gateway.harness import (
@@ -77,6 +79,19 @@ def test_the_list_has_the_default_first_and_only_what_can_be_served(gateway):
     assert [model["id"] for model in listed] == ["talker", "another", "second"]
     assert gateway.http.get("/v1/models/second").json()["context_length"] == 512
     assert gateway.http.get("/v1/models/gpt-5").json()["id"] == "talker"
+
+
+def test_chat_and_connect_take_the_short_name_that_pull_took(gateway, talker):
+    pulled = gateway.folder / ".local/share/moe-gateway/models/gpt-oss-20b-MXFP4.gguf"
+    pulled.write_bytes(talker.read_bytes())
+    try:
+        setup = moe_ctl(gateway.folder, "connect", "claude", "--model", "gpt-oss-20b").stdout
+        assert "ANTHROPIC_MODEL=gpt-oss-20b-MXFP4 " in setup
+        dialogue = Dialogue(PublicApi(gateway.url))
+        dialogue.choose("GPT-OSS-20b")
+        assert dialogue.model == "gpt-oss-20b-MXFP4"
+    finally:
+        pulled.unlink()
 
 
 def test_a_table_for_no_model_is_pointed_out(running):

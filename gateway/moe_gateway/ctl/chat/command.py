@@ -22,7 +22,8 @@ COMPLETION_SECONDS = 2
 def _model_names(incomplete: str) -> list[str]:
     with contextlib.suppress(UserError):
         gateway = running_gateway(None)
-        names = PublicApi(gateway.url, gateway.key, COMPLETION_SECONDS).contexts()
+        models = PublicApi(gateway.url, gateway.key, COMPLETION_SECONDS).models()
+        names = (model.name for model in models)
         # A shell may evaluate what it is offered, and a file can have any name.
         plain = (name for name in names if all(c.isalnum() or c in "._-:/@+" for c in name))
         return [name for name in plain if name.startswith(incomplete)]

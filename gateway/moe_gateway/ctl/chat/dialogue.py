@@ -6,7 +6,14 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from moe_engine.errors import UserError
-from moe_gateway.client.public_api import ErrorStatus, PublicApi, error_message, events, listed_name
+from moe_gateway.client.public_api import (
+    ErrorStatus,
+    ListedModel,
+    PublicApi,
+    choose_model,
+    error_message,
+    events,
+)
 from moe_gateway.ctl.chat.screen import Screen, notice
 from moe_gateway.json_input import Json
 
@@ -21,12 +28,12 @@ class Dialogue:
     model: str = ""
     turns: list[Json] = field(default_factory=list)
 
-    def models(self) -> dict[str, int]:
+    def models(self) -> list[ListedModel]:
         """The gateway's models, once it has loaded its first."""
         told = False
         while True:
             try:
-                return self.server.contexts()
+                return self.server.models()
             except ErrorStatus as refusal:
                 if refusal.status != 503:
                     raise
@@ -37,8 +44,7 @@ class Dialogue:
 
     def choose(self, name: str) -> None:
         """Chooses a model by its name, or the default one for none."""
-        listed = self.models()
-        self.model = listed_name(name, listed) if name else next(iter(listed))
+        self.model = choose_model(name, self.models()).name
 
     def ask(self, text: str) -> None:
         """Shows the reply. Whatever was shown of an answer stays in the conversation, also when it

@@ -76,7 +76,7 @@ def _obey(dialogue: Dialogue, command: str, argument: str) -> None:
             dialogue.choose(argument)
             notice(f"Going on with {printable(dialogue.model)}.")
         case "model" | "models":
-            for name in dialogue.models():
+            for name in (model.name for model in dialogue.models()):
                 notice(f"{'*' if name == dialogue.model else ' '} {printable(name)}")
         case "system":
             dialogue.system = _whole_message(argument)

@@ -13,7 +13,7 @@ from moe_engine.errors import UserError
 from moe_engine.model_file.shards import is_model_name, model_in, model_name
 from moe_gateway.client.control import Control
 from moe_gateway.client.locate import Location, configured_gateway, running_gateway
-from moe_gateway.client.public_api import ErrorStatus, PublicApi, listed_name
+from moe_gateway.client.public_api import ErrorStatus, ListedModel, PublicApi, choose_model
 from moe_gateway.config.model_names import may_be_name
 from moe_gateway.ctl.connect.agents import AGENT_SETUPS
 from moe_gateway.ctl.connect.editors import EDITOR_SETUPS
@@ -48,7 +48,7 @@ def connect(
         raise UserError(f"there is no client {client!r}; choose one of {', '.join(SETUPS)}")
     if url:
         server = PublicApi(url, api_key, ANSWER_SECONDS)
-        endpoint = _endpoint(server.root, api_key, model, server.contexts(), server.seeing_models())
+        endpoint = _endpoint(server.root, api_key, model, server.models())
     else:
         endpoint = _local_endpoint(_locate(port, config), api_key, model)
     setup = SETUPS[name](endpoint)
@@ -74,11 +74,8 @@ def _locate(port: int | None, config: Path | None) -> Location:
 
 def _local_endpoint(gateway: Location, key: str, model: str) -> Endpoint:
     key = key or gateway.key
-    seeing = []
     try:
-        server = PublicApi(gateway.url, key, ANSWER_SECONDS)
-        contexts = server.contexts()
-        seeing = server.seeing_models()
+        listed = PublicApi(gateway.url, key, ANSWER_SECONDS).models()
     except UserError as error:
         if isinstance(error, ErrorStatus) and error.status == 401:
             raise
@@ -88,17 +85,15 @@ def _local_endpoint(gateway: Location, key: str, model: str) -> Endpoint:
             file=sys.stderr,
         )
         name = model or gateway.alias or _configured_name(gateway.model_path) or "local"
-        contexts = {name: gateway.context}
-    return _endpoint(gateway.url, key, model, contexts, seeing)
+        listed = [ListedModel(name, gateway.context)]
+    return _endpoint(gateway.url, key, model, listed)
 
 
-def _endpoint(
-    url: str, key: str, model: str, contexts: dict[str, int], seeing: list[str]
-) -> Endpoint:
-    chosen = listed_name(model, contexts) if model else next(iter(contexts))
-    library = {printable(name): context for name, context in contexts.items()}
-    shown = frozenset(map(printable, seeing))
-    return Endpoint(url, key or NO_KEY, printable(chosen), contexts[chosen], library, shown)
+def _endpoint(url: str, key: str, model: str, listed: list[ListedModel]) -> Endpoint:
+    chosen = choose_model(model, listed)
+    library = {printable(each.name): each.context for each in listed}
+    seeing = frozenset(printable(each.name) for each in listed if each.sees)
+    return Endpoint(url, key or NO_KEY, printable(chosen.name), chosen.context, library, seeing)
 
 
 def _configured_name(path: str) -> str:
