@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.fixtures import quick
+from tests.support.lists import listed
 from tests.support.paths import ROOT
 
 SOURCES = {"engine": "engine/moe_engine", "gateway": "gateway/moe_gateway", "tui": "tui/moe_tui"}
@@ -52,7 +53,7 @@ def test_the_lists_of_tests_name_tests_that_exist():
             return False
         return not name or f"def {name}(" in (ROOT / path).read_text()
 
-    sanitized = [line.split()[0] for line in quick.listed("sanitized.txt")]
+    sanitized = [line.split()[0] for line in listed("sanitized.txt")]
     assert [
         entry for entry in (*quick.SLOW, *quick.ALWAYS_QUICK, *sanitized) if not exists(entry)
     ] == []

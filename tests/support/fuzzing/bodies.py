@@ -36,12 +36,28 @@ _PARTS = [
     {"type": "file", "file": {"filename": "a.py", "file_data": encoded(b"pass")}},
 ]
 _THOUGHT = {"type": "thinking", "thinking": "", "signature": carrying("Hmm.")}
-_TURNS = [{"role": "assistant", "content": [_THOUGHT]}, {"role": "user", "content": "Go on."}]
+_REMOVAL = {"type": "tool_removal", "tool": {"name": "write"}}
+_BLOCKS = [
+    {"type": "document", "title": "A", "source": {"type": "text", "data": "a"}},
+    {"type": "search_result", "source": "b", "content": [{"type": "text", "text": "c"}]},
+    {"type": "compaction", "content": "So far.", "tool_changes": [_REMOVAL]},
+]
+_TURNS = [{"role": "assistant", "content": [_THOUGHT]}, {"role": "user", "content": _BLOCKS}]
+_ITEMS = [
+    {"role": "user", "content": "Hi"},
+    {"type": "local_shell_call", "call_id": "1", "action": {"type": "exec", "command": ["ls"]}},
+    {"type": "local_shell_call_output", "id": "1", "output": "a"},
+    {"type": "apply_patch_call", "call_id": "2", "operation": {"type": "delete_file", "path": "a"}},
+    {"type": "apply_patch_call_output", "call_id": "2", "status": "failed"},
+    {"type": "configuration_update", "reasoning": {"effort": "low"}},
+]
 _EXTRA = [{"filename": "a.py", "text": "pass"}]
 BODIES = [
     *RICH_BODIES.items(),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": _PARTS}]}),
     ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "Hi"}, *_TURNS]}),
+    ("/v1/responses", {"input": _ITEMS, "tools": [{"type": "shell"}, {"type": "apply_patch"}]}),
+    ("/completion", {"prompt": "a", "samplers": ["top_k", "temperature"]}),
     ("/infill", {"input_prefix": "a\n", "input_suffix": "b", "input_extra": _EXTRA, "n_indent": 2}),
     ("/v1/fim/completions", {"prompt": "a", "suffix": "b", "max_tokens": 9}),
 ]

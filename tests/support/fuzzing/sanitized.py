@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import moe_engine
-from tests.support.fixtures.quick import listed
+from tests.support.lists import listed
 
 ENTRIES = [line.split() for line in listed("sanitized.txt")]
 EMULATED = tuple(entry[0] for entry in ENTRIES if "emulated" in entry)
