@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from benchmarks.profile.ours import TRACE_STEPS
 from benchmarks.profile.profiles import PROFILES
 from moe_engine.arithmetic import ceil_div
+from moe_engine.errors import UserError
 from moe_engine.protocol import Sampling
 from moe_engine.scheduler.drafts.payoff import DraftPayoff
 from tests.support.engine.scheduler_rig import rig
@@ -209,4 +210,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UserError as error:
+        raise SystemExit(str(error)) from None

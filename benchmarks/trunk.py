@@ -16,6 +16,7 @@ from unittest import mock
 
 from moe_engine.backends.bandwidth import vram_rate
 from moe_engine.backends.loader import load_engine
+from moe_engine.errors import UserError
 from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
 from moe_engine.ops.phase import Phase
@@ -88,4 +89,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UserError as error:
+        raise SystemExit(str(error)) from None

@@ -14,6 +14,8 @@ from moe_gateway.config.settings import Settings
 from moe_gateway.ctl.check.result import Result
 from moe_gateway.workers.process import child_environment
 
+# PyPI's build brings gigabytes of CUDA packages, which could replace those that the engine needs.
+INSTALL_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
 TOKENS = 32
 # Rounding activations to 8 bits costs a few hundredths of what a layer adds.
 MOST_ERROR = 0.15
@@ -21,7 +23,7 @@ MOST_ERROR = 0.15
 
 def check_reference(path: Path, settings: Settings, tokens: list[int]) -> Result:
     if not importlib.util.find_spec("torch"):
-        return Result("reference", "n/a", "it needs torch: pip install 'moe-gateway[reference]'")
+        return Result("reference", "n/a", f"it needs torch: {INSTALL_TORCH}")
     done = subprocess.run(
         [sys.executable, "-P", "-m", "moe_engine.layer_check"],
         input=msgspec.json.encode((settings.for_engine(str(path), 0), tokens[-TOKENS:])),
