@@ -73,6 +73,7 @@ def test_a_decode_step_takes_what_was_measured(tiny_model, tuned_backend, varian
         runner = engine.runner
         model = runner.model
         sequence = runner.sequences.create()
+        levels.clear()  # of a card's self-test
         runner.decode([Feed(sequence, [7] * MAX_ROWS)], [Draw()])
         if model.draft_head:
             runner.draft(sequence, 7, 1)
