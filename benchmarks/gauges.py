@@ -6,6 +6,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,16 @@ def disk_read_bytes() -> int:
     """What the whole machine has read from its disks, page faults included."""
     counters = dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))
     return int(counters["pgpgin"]) << 10
+
+
+def read_ahead_bytes(path: Path) -> int | None:
+    """What the kernel reads around a page fault in this file. None where it does not say."""
+    device = path.stat().st_dev
+    folder = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
+    for disk in (folder, folder / ".."):  # the second for a partition
+        with suppress(OSError):
+            return int((disk / "queue/read_ahead_kb").read_text()) << 10
+    return None
 
 
 def cached_bytes(path: Path) -> int:

@@ -31,6 +31,7 @@ class Profile:
     prompt: int = 8192
     warm_up: int = 512  # tokens of an untimed prompt
     follow_up: int = 256
+    experts_vram: int | None = None
 
     def with_default_peer(self) -> Profile:
         """As llama-server runs without flags: it maps the file, and has no expert cache."""
@@ -38,7 +39,11 @@ class Profile:
         return replace(self, peer=peer, peer_cases=(f"0:0:{self.threads}:512",))
 
     def settings(self) -> dict[str, object]:
-        limits = {"limits.vram": self.vram, "limits.ram": self.ram}
+        limits = {
+            "limits.vram": self.vram,
+            "limits.ram": self.ram,
+            "cache.experts_vram": self.experts_vram,
+        }
         return {
             "engine.device": "cuda" if self.vram else "cpu",
             "engine.threads": self.threads,
@@ -59,6 +64,7 @@ PROFILES = {
         prompt=4096,
         warm_up=64,
         follow_up=0,
+        experts_vram=750 * MIB,  # 2.7% of them, as a card of 16 GiB holds of all 40 blocks
     ),
     "4gb": Profile(3700 * MIB, 26 * GIB, ("0:0:6:512",)),
     "6gb": Profile(5800 * MIB, 26 * GIB, ("2048:0:6:512", "1536:0:6:1024")),

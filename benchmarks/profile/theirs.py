@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from benchmarks.gauges import Peaks, cached_bytes, drop_from_page_cache
+from benchmarks.gauges import Peaks, cached_bytes, drop_from_page_cache, read_ahead_bytes
 from benchmarks.peer.small_card import small_card_environment
 from benchmarks.profile.ballast import ballast
 from benchmarks.profile.confined import Confined
@@ -102,6 +102,8 @@ def _capped(session: Session, setup: PeerSetup, record: Record) -> Iterator[int 
     ours = dict(options.set).get("limits.ram", "auto")
     limit = setup.ram if ours == "auto" else parse_size(ours)
     cap = record["cap"] = {"method": "ballast" if options.ballast else "cgroup", "ram_bytes": limit}
+    if around := read_ahead_bytes(options.model):  # it decides much of a mapped file's speed
+        cap["read_ahead_kib"] = around >> 10
     drop_from_page_cache(options.model)  # pages that are cached already would not count
     with ExitStack() as stack:
         if options.ballast:

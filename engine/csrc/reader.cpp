@@ -14,6 +14,23 @@ namespace moe {
 constexpr u64 MOST_BYTES_AHEAD = 8 << 20;
 constexpr u64 PIECE_BYTES = 1 << 20;  // a read of twice as much or more is cut up
 
+void BusyClock::open() {
+    std::lock_guard lock(mutex_);
+    if (open_++ == 0) since_ = now_seconds();
+}
+
+void BusyClock::close() {
+    std::lock_guard lock(mutex_);
+    if (--open_ == 0) seconds_ += now_seconds() - since_;
+}
+
+double BusyClock::seconds() {
+    std::lock_guard lock(mutex_);
+    return seconds_ + (open_ ? now_seconds() - since_ : 0);
+}
+
+static BusyClock any_busy;
+
 // Some file systems accept the flag and refuse the reads.
 static int open_direct(const std::string& path) {
     alignas(SECTOR) u8 probe[SECTOR];
@@ -57,7 +74,7 @@ void Reader::submit(ReadGroup& group, u64 offset, u64 length, u8* buffer, Urgenc
     const int most = urgency == GUESS ? std::clamp<int>(pieces / 2, 1, most_ahead_) : most_ahead_;
     {
         std::lock_guard lock(mutex_);
-        if (in_flight_ == 0) busy_since_ = now_seconds();
+        if (in_flight_ == 0) busy_.open(), any_busy.open();
         in_flight_ += pieces, group.pending += pieces;
         for (u64 piece = 0, at = 0; piece < pieces; piece++, at += PIECE_BYTES) {
             const u64 bytes = piece + 1 < pieces ? PIECE_BYTES : needed - at;
@@ -108,10 +125,7 @@ u64 Reader::bytes_read() {
     return bytes_;
 }
 
-double Reader::busy_seconds() {
-    std::lock_guard lock(mutex_);
-    return busy_seconds_ + (in_flight_ ? now_seconds() - busy_since_ : 0);
-}
+double Reader::any_busy_seconds() { return any_busy.seconds(); }
 
 int Reader::perform(const Read& read) const {
     if (read.start / SHARD_STRIDE >= files_.size()) return ENODATA;
@@ -136,7 +150,7 @@ bool Reader::may_start_ahead() const {
 
 void Reader::retire(const Read& read, int error) {
     if (error) read.group->error = error;
-    if (--in_flight_ == 0) busy_seconds_ += now_seconds() - busy_since_;
+    if (--in_flight_ == 0) busy_.close(), any_busy.close();
     if (__atomic_sub_fetch(&read.group->pending, 1, __ATOMIC_RELEASE) == 0) finished_.notify_all();
 }
 

@@ -31,6 +31,19 @@ struct ReadGroup {
     int pending = 0, error = 0;
 };
 
+// The time in which at least one of some overlapping spans has been open.
+class BusyClock {
+public:
+    void open();
+    void close();
+    double seconds();
+
+private:
+    std::mutex mutex_;
+    int open_ = 0;
+    double seconds_ = 0, since_ = 0;
+};
+
 class Reader {
 public:
     Reader(const std::vector<std::string>& paths, int threads, bool try_direct);
@@ -47,7 +60,8 @@ public:
 
     bool direct() const;  // for every file
     u64 bytes_read();
-    double busy_seconds();
+    double busy_seconds() { return busy_.seconds(); }
+    static double any_busy_seconds();  // with a read of any of the process's readers in flight
 
 private:
     struct Read {
@@ -79,7 +93,7 @@ private:
     const int most_ahead_;
     int in_flight_ = 0;  // queued or running
     u64 bytes_ = 0;
-    double busy_seconds_ = 0, busy_since_ = 0;
+    BusyClock busy_;
     std::vector<std::thread> threads_;
 };
 

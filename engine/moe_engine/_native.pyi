@@ -603,6 +603,8 @@ class Reader:
     @property
     def busy_seconds(self) -> float: ...
 
+def reading_seconds() -> float: ...
+
 class Tier(enum.Enum):
     VRAM = 0
 

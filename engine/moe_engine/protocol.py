@@ -376,7 +376,9 @@ class Stats(WireMessage, frozen=True, kw_only=True):
     decode_steps: int = 0  # an accepted draft counts as one more
     decode_rows: int = 0  # the requests in those steps
     decode_seconds: float = 0.0
-    decode_disk_seconds: float = 0.0  # of those, with a read in flight
+    decode_disk_seconds: float = 0.0  # of those, with an expert's read in flight
+    reading_seconds: float = 0.0  # with any read of the model in flight, the n-grams' included
+    decode_reading_seconds: float = 0.0  # of those, in decode steps
     expert_map: list[bytes] = []  # a layer each, a byte an expert: bit 0 is VRAM, bit 1 RAM
     experts: ExpertStats = ExpertStats()
     prompts: PromptStats = PromptStats()

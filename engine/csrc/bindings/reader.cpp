@@ -28,6 +28,7 @@ void bind_reader(nb::module_& m) {
         .def_prop_ro("direct", &Reader::direct)
         .def_prop_ro("bytes_read", &Reader::bytes_read)
         .def_prop_ro("busy_seconds", &Reader::busy_seconds);
+    m.def("reading_seconds", &Reader::any_busy_seconds);
 }
 
 }  // namespace moe

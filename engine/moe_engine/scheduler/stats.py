@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from moe_engine._native import reading_seconds
 from moe_engine.backends.loader import Engine
 from moe_engine.checkpoints.cache import PromptCache
 from moe_engine.checkpoints.report import prompt_stats
@@ -30,6 +31,8 @@ def engine_stats(
         decode_rows=decoded.rows,
         decode_seconds=decoded.seconds,
         decode_disk_seconds=decoded.disk_seconds,
+        reading_seconds=reading_seconds(),
+        decode_reading_seconds=decoded.reading_seconds,
         expert_map=engine.runner.experts.places(),
         experts=engine.runner.expert_stats(),
         prompts=msgspec.structs.replace(prompt_stats(cache), parkings=admission.preemptions),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from moe_engine._native import MAX_ROWS
+from moe_engine._native import MAX_ROWS, reading_seconds
 from moe_engine.backends.loader import Engine
 from moe_engine.checkpoints.cache import GentleReclaimer, PromptCache
 from moe_engine.memory.arena import Refused
@@ -44,6 +44,7 @@ class DecodeTotals:
     rows: int = 0
     seconds: float = 0.0
     disk_seconds: float = 0.0
+    reading_seconds: float = 0.0
 
 
 class Stepper:
@@ -145,6 +146,7 @@ class Stepper:
             drafter.release_memory()
         start = time.perf_counter()
         disk_seconds = disk.busy_seconds
+        reading = reading_seconds()
         known = len(first.active.tokens)
         drafts: list[int] = []
         if plan and plan.chosen:
@@ -160,6 +162,7 @@ class Stepper:
         self.totals.rows += len(batch) * tokens
         self.totals.seconds += seconds
         self.totals.disk_seconds += disk.busy_seconds - disk_seconds
+        self.totals.reading_seconds += reading_seconds() - reading
 
     def _next_chunk(self, running: Running, beside_chunk: bool) -> PausedChunk | None:
         """Makes room for its next chunk, and returns that unbegun. None if it has encoded an image

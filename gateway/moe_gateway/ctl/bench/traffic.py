@@ -47,10 +47,13 @@ def disk_use(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, f
     return {name: new[name] - old[name] for name in ("disk_bytes", "disk_seconds")}
 
 
-def disk_busy_seconds(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[float, float]:
+def reading_seconds(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[float, float]:
     """How long the disk was busy between two /status replies: outside decode steps, and in them."""
-    decoding = after["engine"]["decode_disk_seconds"] - before["engine"]["decode_disk_seconds"]
-    return disk_use(before, after)["disk_seconds"] - decoding, decoding
+    whole, decoding = (
+        after["engine"].get(name, 0.0) - before["engine"].get(name, 0.0)
+        for name in ("reading_seconds", "decode_reading_seconds")
+    )
+    return whole - decoding, decoding
 
 
 def draft_use(before: Mapping[str, Any], after: Mapping[str, Any], tokens: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import Any
 from moe_engine.errors import UserError
 from moe_gateway.ctl.bench.client import Client, Completion
 from moe_gateway.ctl.bench.prompts import Prompts
-from moe_gateway.ctl.bench.traffic import disk_busy_seconds, draft_use, traffic
+from moe_gateway.ctl.bench.traffic import draft_use, reading_seconds, traffic
 
 Run = dict[str, Any]
 GREEDY = {"temperature": 0}
@@ -62,8 +62,8 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
         "output_sha256": digest(first, timed),
     }
     if start and before and after:
-        prefilling, _ = disk_busy_seconds(start, before)
-        _, decoding = disk_busy_seconds(before, after)
+        prefilling, _ = reading_seconds(start, before)
+        _, decoding = reading_seconds(before, after)
         figures["prompt_disk_busy_share"] = prefilling / first.first_token_seconds
         figures["decode_disk_busy_share"] = decoding / (
             timed.first_token_seconds + timed.decode_seconds
