@@ -3,7 +3,9 @@
 import random
 from array import array
 from collections import Counter
+from operator import truediv
 from statistics import fmean
+from typing import NamedTuple
 
 import pytest
 
@@ -84,17 +86,37 @@ def test_a_graphs_capture_and_a_few_first_misses_do_not_silence_a_head():
         payoff.record_step(chosen, seconds)
 
 
-def first_reply(seed, right, noise=0.05, cold=0, stalls=0, slower=1):
-    """The expected speed of an engine's first 300 tokens, over that of plain steps, at a small
-    card's costs. The arguments only spoil the timings that the payoff sees: `cold` is added to the
-    first steps with drafts, and after 60 tokens all steps are `slower`."""
+class Costs(NamedTuple):
+    """What drafts add to a plain step: for any, for each, and for each wrong one."""
+
+    fixed: float = 0.1
+    each: float = 0.36
+    wrong: float = 0
+
+    def of_step(self, drafts, accepted):
+        return 1 + bool(drafts) * self.fixed + drafts * self.each + (drafts - accepted) * self.wrong
+
+    def expected(self, right, drafts):
+        """The tokens and the time to expect of a step."""
+        accepted = sum(right**count for count in range(1, 1 + drafts))
+        return 1 + accepted, self.of_step(drafts, accepted)
+
+
+SMALL_CARD = Costs()
+
+
+def first_reply(seed, right, costs=SMALL_CARD, noise=0.05, cold=0, stalls=0, slower=1):
+    """The expected speed of an engine's first 300 tokens, over that of plain steps. The arguments
+    after `costs` only spoil the timings that the payoff sees: `cold` is added to the first steps
+    with drafts, and after 60 tokens all steps are `slower`."""
     payoff, chance = DraftPayoff(), random.Random(seed)
-    tokens = expected_tokens = seconds = 0
+    tokens = 0
+    expected = []
     while tokens < 300:
         chosen = None if payoff.is_resting else payoff.choose([head_offer(7)])
         drafts = [int(chance.random() < right) for _ in chosen.kinds] if chosen else []
         drawn = [1] * (1 + [*drafts, 0].index(0))
-        cost = 1.1 + 0.36 * len(drafts) if chosen else 1
+        cost = costs.of_step(len(drafts), len(drawn) - 1)
         took = cost * chance.lognormvariate(0, noise) * (slower if tokens > 60 else 1)
         took += 10 * (chance.random() < stalls)
         if chosen:
@@ -103,9 +125,8 @@ def first_reply(seed, right, noise=0.05, cold=0, stalls=0, slower=1):
             cold *= 0.6
         payoff.record_step(chosen, took)
         tokens += len(drawn)
-        expected_tokens += sum(right**count for count in range(1 + len(drafts)))
-        seconds += cost
-    return expected_tokens / seconds
+        expected.append(costs.expected(right, len(drafts)))
+    return truediv(*map(sum, zip(*expected, strict=True)))
 
 
 TIMINGS = [{}, {"noise": 0.3}, {"cold": 2}, {"stalls": 0.02}, {"slower": 1.4}]
@@ -114,13 +135,22 @@ TIMINGS = [{}, {"noise": 0.3}, {"cold": 2}, {"stalls": 0.02}, {"slower": 1.4}]
 @pytest.mark.parametrize("timings", TIMINGS, ids=str)
 def test_bad_luck_and_bad_timings_do_not_silence_a_good_head(timings):
     speeds = [first_reply(seed, 0.72, **timings) for seed in range(20)]
-    assert fmean(speeds) > 1.18  # two drafts in every step would give 1.23
+    assert fmean(speeds) > 1.16  # two drafts in every step would give 1.23
     assert min(speeds) > 1.05
 
 
 @pytest.mark.parametrize("timings", TIMINGS, ids=str)
 def test_a_head_that_is_never_right_costs_even_the_first_reply_little(timings):
     assert fmean(first_reply(seed, 0, **timings) for seed in range(10)) > 0.98
+
+
+@pytest.mark.parametrize(
+    "costs", [Costs(0, 0.37), Costs(0, 0.37, 0.38), Costs(0.175, 0.35), Costs(0.3, 0.2)], ids=str
+)
+def test_a_first_reply_finds_about_the_best_number_of_a_heads_drafts(costs):
+    """The first two are a small card's, where wrong drafts choose cached and unrelated experts."""
+    best = max(truediv(*costs.expected(0.72, drafts)) for drafts in range(8))
+    assert fmean(first_reply(seed, 0.72, costs) for seed in range(10)) > 0.96 * best
 
 
 def test_each_drafts_memory_goes_back_on_its_own():

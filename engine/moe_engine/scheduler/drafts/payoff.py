@@ -21,17 +21,19 @@ ASSUMED_CHANCES: dict[Source, tuple[float, ...]] = {
     "head": (0.75,) * MAX_DRAFTS,
     "lookup": (0.1, 0.25, 0.5, 0.7, 0.85),
 }
-ASSUMED_COSTS: dict[Source, float] = {"head": 0.3, "lookup": 0.2}
-FIXED_COST = 0.5  # in drafts; a step with any pays it, as measured on a card
+ASSUMED_COSTS: dict[Source, float] = {"head": 0.4, "lookup": 0.2}
+FIXED_COSTS: dict[Source, float] = {"head": 0.1, "lookup": 0.5}  # in drafts; a step with any pays
 # The weights of those assumptions, in observations
 CHANCE_WEIGHTS: dict[Source, float] = {"head": 5, "lookup": 2}
 LATER_GUESS_WEIGHT = 16  # of assuming that a head's guess is as good as the one before it
 COST_WEIGHT = 2
+COUNT_WEIGHT = 8  # of assuming that a head's draft costs the same, however many a step has
+NEIGHBOUR_TRIES = 8  # of one draft fewer, and one more, than seems best
 # A source that seems not to pay is still tried while it would, were its estimates wrong by this
 # many standard errors. Otherwise a few unlucky or slow first steps would silence it.
 DOUBT = 2.0
 CHANCE_VARIANCE = 0.2  # of one observation, as assumed at first
-COST_VARIANCE = 0.01
+COST_VARIANCE = 0.02
 LEAST_TRIES = 4  # of a head that is never right
 LEAST_GAIN = 1.05
 MOST_COST = 2.0  # for a draft; more is a stall
@@ -70,6 +72,11 @@ class DraftPayoff:
         self._costs = {
             source: Estimate(cost, COST_WEIGHT) for source, cost in ASSUMED_COSTS.items()
         }
+        # By the step's drafts. A head's later ones are often wrong, which may bring more misses.
+        self._head_costs = {
+            count: Estimate(ASSUMED_COSTS["head"], COUNT_WEIGHT)
+            for count in range(1, MAX_DRAFTS + 1)
+        }
         self._plain_seconds: deque[float] = deque(maxlen=PLAIN_STEPS_KEPT)
         self._step = 0
         self._plain_at = 0
@@ -93,21 +100,12 @@ class DraftPayoff:
             return None
         best = None
         best_gain = LEAST_GAIN
-        for source, kinds in offers:
-            cost = max(self._costs[source].value(self._step), 0)
-            all_right = 1.0
-            tokens = 1.0
-            gain = 1.0
-            for count, chance in enumerate(self._chances_of(source, kinds), 1):
-                all_right *= chance
-                tokens += all_right
-                if all_right <= cost * gain:  # this draft lowers the gain, and so would later ones
-                    break
-                gain = tokens / (1 + (FIXED_COST + count) * cost)
+        for offer in offers:
+            for count, gain in enumerate(self._gains(offer), 1):
                 if gain > best_gain:
-                    best = Offer(source, kinds[:count])
+                    best = offer, count
                     best_gain = gain
-        return best or self._trial(offers)
+        return self._at_or_beside(*best) if best else self._trial(offers)
 
     def record_guesses(self, offer: Offer, guesses: Sequence[int], drawn: Sequence[int]) -> None:
         """Compares an offer's guesses with the step's tokens, whether it was chosen or not."""
@@ -127,9 +125,35 @@ class DraftPayoff:
         if (chosen.source, count) in self._shapes_run:  # the first captures a graph
             longest = STALL * median(self._plain_seconds)
             plain = fmean([each for each in self._plain_seconds if each <= longest])
-            cost = (seconds / plain - 1) / (FIXED_COST + count)
-            self._costs[chosen.source].observe(min(cost, MOST_COST), self._step)
+            cost = min((seconds / plain - 1) / (FIXED_COSTS[chosen.source] + count), MOST_COST)
+            self._costs[chosen.source].observe(cost, self._step)
+            if chosen.source == "head":
+                self._head_costs[count].observe(cost, self._step)
         self._shapes_run.add((chosen.source, count))
+
+    def _gains(self, offer: Offer) -> Iterator[float]:
+        """Over a plain step, with the offer's first draft, its first two, ..."""
+        source = offer.source
+        cost = usual = self._costs[source].value(self._step)
+        all_right = 1.0
+        tokens = 1.0
+        for count, chance in enumerate(self._chances_of(*offer), 1):
+            all_right *= chance
+            if all_right <= usual / 2:  # this draft lowers the gain, and so would later ones
+                return
+            tokens += all_right
+            if source == "head":
+                cost = self._head_costs[count].value_assuming(usual, COUNT_WEIGHT, self._step)
+            yield tokens / (1 + (FIXED_COSTS[source] + count) * max(cost, 0))
+
+    def _at_or_beside(self, offer: Offer, count: int) -> Offer:
+        """This many drafts. A head takes one fewer or more while that cost is little known."""
+        if offer.source == "head":
+            tries = min(self._head_costs[count].observations(self._step) / 2 - 1, NEIGHBOUR_TRIES)
+            beside = (other for other in (count - 1, count + 1) if 1 <= other <= len(offer.kinds))
+            untried = (n for n in beside if self._head_costs[n].observations(self._step) < tries)
+            count = next(untried, count)
+        return Offer(offer.source, offer.kinds[:count])
 
     def _trial(self, offers: Sequence[Offer]) -> Offer | None:
         """One draft from a source that has yet to show that it does not pay. Trials take turns with
@@ -147,7 +171,7 @@ class DraftPayoff:
         if chance.total < 0.5:  # it has not been right of late
             return source == "head" and chance.observations(step) < LEAST_TRIES
         cost = self._costs[source]
-        per_cost = LEAST_GAIN * (FIXED_COST + 1)
+        per_cost = LEAST_GAIN * (FIXED_COSTS[source] + 1)
         lacking_tokens = LEAST_GAIN + per_cost * cost.value(step) - (1 + chance.value(step))
         cost_error = per_cost * cost.error(step, COST_VARIANCE)
         # A lookup is scored in plain steps too, so a trial would tell no more about its chance.
