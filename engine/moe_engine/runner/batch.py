@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -90,7 +91,7 @@ def build_tables(
         Tile(at, length, address + table_bytes(at, 0), _stretch(feeds[0], at))
         for at, length in pieces(count, tile_rows)
     ]
-    tables = bytearray().join([*rows, np.array(pages, np.int64).tobytes()])
+    tables = bytearray().join([*rows, struct.pack(f"{len(pages)}q", *pages)])
     return np.frombuffer(tables, np.int64), tiles
 
 

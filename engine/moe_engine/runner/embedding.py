@@ -24,13 +24,27 @@ class Embeddings:
         self, info: TensorInfo, scale: float, disk: Disk, cpu: _native.Cpu, address: int, rows: int
     ) -> None:
         self._info = info
-        self._scale = np.float32(scale)
+        self._scale = scale
         self._disk = disk
         self._cpu = cpu
         self._rows = view(address, np.uint8, rows, info.row_bytes)
         self._tokens = np.arange(rows) if rows == info.shape[0] else np.full(rows, -1)
 
     def look_up(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        blocks = self._row_of(tokens[0]) if len(tokens) == 1 else self._rows_of(tokens)
+        out = np.empty((len(tokens), self._info.shape[1]), np.float32)
+        self._cpu.dequantise(out.ctypes.data, blocks.ctypes.data, self._info.format.id, *out.shape)
+        return out if self._scale == 1 else out * np.float32(self._scale)
+
+    def _row_of(self, token: int) -> NDArray[np.uint8]:
+        """For a decode step, whose GPU would be idle during the array operations of `_rows_of`."""
+        place = token % len(self._rows)
+        if self._tokens.item(place) != token:
+            self._rows[place] = self._read([token])[0]
+            self._tokens[place] = token
+        return self._rows[place : place + 1]
+
+    def _rows_of(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
         ids = np.array(tokens)
         places = ids % len(self._rows)
         blocks = self._rows[places]
@@ -42,9 +56,7 @@ class Embeddings:
             places, first = np.unique(wanted % len(self._rows), return_index=True)
             self._rows[places] = rows[first]
             self._tokens[places] = wanted[first]
-        out = np.empty((len(ids), self._info.shape[1]), np.float32)
-        self._cpu.dequantise(out.ctypes.data, blocks.ctypes.data, self._info.format.id, *out.shape)
-        return out if self._scale == 1 else out * self._scale
+        return blocks
 
     def _read(self, tokens: list[int]) -> NDArray[np.uint8]:
         size = self._info.row_bytes
