@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from moe_engine.backends.cuda import stream_gates
 from moe_engine.ops.operands import Prepared
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.streams import Branch, Gates
@@ -72,3 +73,13 @@ def test_a_row_has_the_same_bits_alone(gpu, phase):
     _, together = read(gpu, phase, SHAPES[1])
     _, apart = read(gpu, phase, SHAPES[1], parts=((0, 1), (1, 2)))
     np.testing.assert_array_equal(np.hstack(apart), np.hstack(together))
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:3], ids=str)
+def test_a_step_has_the_same_bits_with_any_number_of_teams(gpu, monkeypatch, shape):
+    results = []
+    for teams in range(1, stream_gates.MOST_GATE_TEAMS + 1):
+        monkeypatch.setattr(stream_gates, "_gate_teams", lambda *_, teams=teams: teams)
+        results.append(np.hstack(read(gpu, Phase.DECODE, shape)[1]))
+    for result in results[1:]:
+        np.testing.assert_array_equal(result, results[0])

@@ -13,6 +13,10 @@ from moe_engine.ops.operands import Operand, Prepared, empty_operand, rounded_by
 from moe_engine.ops.streams import Branch, Gates
 from moe_engine.ops.tensors import Matrix, Tensor
 
+# As the bounds of `gate_streams` allow: of a block, and of a multiprocessor.
+MOST_GATE_TEAMS = 4
+RESIDENT_TEAMS = 8
+
 
 def read_in_step(
     ops: Ops,
@@ -42,10 +46,11 @@ def read_in_step(
         shared_bytes=_shared_bytes(out.width),
     )
     up = in_vram(gates.up)
+    slices = out.width // SLICE_ROWS
     launch(
         "gate_streams",
-        (x.rows, out.width // SLICE_ROWS),
-        TEAM,
+        (x.rows, slices),
+        TEAM * _gate_teams(x.rows * slices, streams, launch.gpu.multiprocessors),
         out.address,
         *_addresses(branch),
         normal.address,
@@ -100,6 +105,12 @@ def read_in_prefill(
         streams,
         out.width,
     )
+
+
+def _gate_teams(blocks: int, streams: int, multiprocessors: int) -> int:
+    """As many for each block as the card can run at once. The number changes no bit."""
+    room = RESIDENT_TEAMS // ceil_div(blocks, multiprocessors)
+    return max(min(room, streams, MOST_GATE_TEAMS), 1)
 
 
 def _target(matrix: Matrix, out: Tensor) -> bytes:

@@ -41,7 +41,8 @@ MOE_INLINE float quantised_dot(const u8* row, const Inputs<Source>& x) {
     constexpr int unrolled = N == 1 ? 2 : 1;  // 4 costs a tenth of the trunk's speed
 #pragma unroll unrolled
     for (u32 span = 0; span < spans; span++) {
-        const Group w[2] = {group_of<F>(row, span, first), group_of<F>(row, span, first | F::PAIR)};
+        Group w[2];
+        two_groups<F>(w, row, span, first, F::PAIR);
 #pragma unroll
         for (int t = 0; t < N; t++) {
             if (N > 1 && t >= x.count) break;

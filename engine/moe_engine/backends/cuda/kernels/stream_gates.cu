@@ -61,8 +61,9 @@ extern "C" __global__ void __launch_bounds__(TEAM, 6)
     });
 }
 
-// Takes what `project_streams` has left. Grid: (rows, width / SLICE_ROWS).
-extern "C" __global__ void __launch_bounds__(TEAM, 8)
+// Takes what `project_streams` has left. Grid: (rows, width / SLICE_ROWS), with up to four teams
+// that take the streams in turn.
+extern "C" __global__ void __launch_bounds__(4 * TEAM, 2)
     gate_streams(float* out, float* total, float* shares, const float* normal, const float* low,
                  const float* injections, const u8* up, const float* bias, int format, int rank,
                  int streams, int width) {
@@ -75,18 +76,19 @@ extern "C" __global__ void __launch_bounds__(TEAM, 8)
         for (int s = 0; s < streams; s++) sum += parts[(r * streams + s) * outputs + k];
         return sum;
     };
-    for (int s = 0; s < streams; s++) slice_of(s).fetch();
+    const int team = i / TEAM, teams = blockDim.x / TEAM;
+    for (int s = team; s < streams; s += teams) slice_of(s).fetch();
     const bool has_gate = i < streams * SLICE_ROWS;
     const int output = i / SLICE_ROWS * width + first + i % SLICE_ROWS;
     const float value = has_gate ? normal[r * streams * width + output] : 0;
-    for (int k = i; k < rank; k += TEAM)
+    for (int k = i; k < rank; k += blockDim.x)
         shared_floats(rank)[k] = silu(summed(low, rank, k) * (1.0f / streams));
     if (total && blockIdx.y == 0 && i < streams)
         shares[r * streams + i] = stream_share(summed(injections, streams, i), streams);
 
     const auto input = shared_input(rank);
 #pragma unroll 1
-    for (int s = 0; s < streams; s++)
+    for (int s = team; s < streams; s += teams)
         slice_of(s).multiply<1>(
             input, [&](int row, int, float sum) { gates[s * SLICE_ROWS + row] = sum; });
     __syncthreads();
