@@ -476,6 +476,16 @@ class RowTable:
     @property
     def bytes_read(self) -> int: ...
 
+def hash_ngrams(
+    out: int,
+    ids: Sequence[int],
+    multipliers: Sequence[int],
+    sizes: Sequence[int],
+    offsets: Sequence[int],
+    layers: int,
+    boundary: int,
+    cuts: bool,
+) -> None: ...
 def row_table_bytes(row_bytes: int, cached_rows: int, batch_rows: int) -> int: ...
 
 MIXED_STREAMS: int = 4

@@ -4,6 +4,7 @@
 #include "bindings/fields.h"
 #include "cpu/index_ops.h"
 #include "cpu/stream_ops.h"
+#include "ngram_hash.h"
 #include "row_table.h"
 
 namespace moe {
@@ -78,6 +79,15 @@ static void bind_row_table(nb::module_& m) {
             },
             "first"_a, "count"_a, "out"_a, NoGil())
         .def_prop_ro("bytes_read", [](RowTable& table) { return table.reader.bytes_read(); });
+    m.def(
+        "hash_ngrams",
+        [](u64 out, const std::vector<u64>& ids, const std::vector<u64>& multipliers,
+           const std::vector<u64>& sizes, const std::vector<u64>& offsets, size_t layers,
+           u64 boundary, bool cuts) {
+            hash_ngrams(at<u64>(out), ids, multipliers, sizes, offsets, layers, boundary, cuts);
+        },
+        "out"_a, "ids"_a, "multipliers"_a, "sizes"_a, "offsets"_a, "layers"_a, "boundary"_a,
+        "cuts"_a);
     m.def("row_table_bytes", &RowTable::bytes_for, "row_bytes"_a, "cached_rows"_a, "batch_rows"_a);
 }
 

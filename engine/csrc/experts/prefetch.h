@@ -50,7 +50,7 @@ private:
     std::map<int, const float*> input_factors_;   // likewise
     std::vector<float> input_, logits_;
     int rows_ = 0;
-    std::vector<int> open_;  // guesses whose layers have not come yet
+    std::vector<int> open_;   // guesses whose layers have not come yet
     double right_share_ = 1;  // of recent guesses
     u32 steps_ = 0;
 };

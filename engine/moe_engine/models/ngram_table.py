@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_engine._native import CONV_TAPS
+from moe_engine._native import CONV_TAPS, hash_ngrams
 from moe_engine.model_file.formats import F32
 from moe_engine.model_file.header import TensorInfo
 from moe_engine.models.header import Header
@@ -42,24 +42,19 @@ class NgramHash:
         """[tokens, heads]: the rows for tokens that follow `earlier`, or its last `reach`."""
         reach = self.reach
         before = ([self.boundary] * reach + list(earlier))[-reach:]
-        signed = np.array([*before, *tokens], np.int64)
-        ids = np.where(signed < 0, self.image, signed).astype(np.uint64)
-        if self.token_map is not None:
-            ids = self.token_map[ids]
-        multipliers = np.array(self.multipliers, np.uint64).reshape(self.layers, -1)
-        mixed = ids[reach:, None] * multipliers[:, 0]
-        cut = np.zeros(len(tokens), bool)
-        hashes = []
-        for age in range(1, reach + 1):
-            older = ids[reach - age : -age]
-            cut |= self.cuts & (older == self.boundary)
-            older = np.where(cut, np.uint64(self.boundary), older)
-            mixed = mixed ^ older[:, None] * multipliers[:, age]
-            hashes.append(mixed)
-        by_ngram = np.stack(hashes, 2).reshape(len(tokens), self.layers * reach)
-        by_head = by_ngram.repeat(len(self.sizes) // by_ngram.shape[1], 1)
-        sizes, offsets = np.array([self.sizes, self.offsets], np.uint64)
-        return np.asarray(by_head % sizes + offsets)
+        ids = [self.image if token < 0 else token for token in (*before, *tokens)]
+        out = np.empty((len(tokens), len(self.sizes)), np.uint64)
+        hash_ngrams(
+            out=out.ctypes.data,
+            ids=ids if self.token_map is None else self.token_map[ids].tolist(),
+            multipliers=self.multipliers,
+            sizes=self.sizes,
+            offsets=self.offsets,
+            layers=self.layers,
+            boundary=self.boundary,
+            cuts=self.cuts,
+        )
+        return out
 
 
 @dataclass(frozen=True)
