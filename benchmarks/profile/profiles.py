@@ -66,9 +66,9 @@ PROFILES = {
         follow_up=0,
         experts_vram=750 * MIB,  # 2.7% of them, as a card of 16 GiB holds of all 40 blocks
     ),
-    "4gb": Profile(3700 * MIB, 26 * GIB, ("0:0:6:512",)),
-    "6gb": Profile(5800 * MIB, 26 * GIB, ("2048:0:6:512", "1536:0:6:1024")),
-    "16gb": Profile(15_400 * MIB, 26 * GIB, ("10000:0:6:2048",)),
+    "4gb": Profile(3700 * MIB, 26 * GIB, ("0:0:6:512", "0:0:6:1024")),
+    "6gb": Profile(5800 * MIB, 26 * GIB, ("2250:0:6:512", "1250:0:6:4096")),
+    "16gb": Profile(15_400 * MIB, 26 * GIB, ("11850:0:6:512", "10850:0:6:4096")),
     "all-vram": Profile(40 * GIB, 26 * GIB, ("0:0:6:2048",), PeerSetup("gpu")),
     "cpu": Profile(None, None, ("0:0:2:512",), PeerSetup("cpu"), threads=2, prompt=512),
     "cpu-streaming": Profile(
