@@ -31,6 +31,8 @@ double BusyClock::seconds() {
 
 static BusyClock any_busy;
 
+static u64 whole_sectors(u64 bytes) { return (bytes + SECTOR - 1) / SECTOR * SECTOR; }
+
 // Some file systems accept the flag and refuse the reads.
 static int open_direct(const std::string& path) {
     alignas(SECTOR) u8 probe[SECTOR];
@@ -85,6 +87,20 @@ void Reader::submit(ReadGroup& group, u64 offset, u64 length, u8* buffer, Urgenc
     submitted_.notify_one();
 }
 
+void Reader::submit_together(ReadGroup& group, std::span<const Range> ranges) {
+    {
+        std::lock_guard lock(mutex_);
+        if (in_flight_ == 0) busy_.open(), any_busy.open();
+        int left = ranges.size();
+        in_flight_ += left, group.pending += left;
+        for (auto [offset, length, buffer] : ranges) {
+            const u64 lead = offset % SECTOR;
+            queues_[NEEDED].push_back({&group, offset - lead, lead + length, buffer, 0, left--});
+        }
+    }
+    submitted_.notify_one();
+}
+
 int Reader::hurry(ReadGroup& group) {
     std::lock_guard lock(mutex_);
     auto own = [&](const Read& read) { return read.group == &group; };
@@ -130,8 +146,7 @@ double Reader::any_busy_seconds() { return any_busy.seconds(); }
 int Reader::perform(const Read& read) const {
     if (read.start / SHARD_STRIDE >= files_.size()) return ENODATA;
     const File& file = files_[read.start / SHARD_STRIDE];
-    const u64 start = read.start % SHARD_STRIDE,
-              length = (read.needed + SECTOR - 1) / SECTOR * SECTOR;
+    const u64 start = read.start % SHARD_STRIDE, length = whole_sectors(read.needed);
     for (u64 done = 0; done < read.needed;) {
         ssize_t got = pread(file.fd, read.buffer + done, length - done, start + done);
         if (got < 0 && errno == EINTR) continue;
@@ -141,6 +156,21 @@ int Reader::perform(const Read& read) const {
     }
     if (!file.direct) posix_fadvise(file.fd, start, length, POSIX_FADV_DONTNEED);
     return 0;
+}
+
+// Whatever does not come whole that way is read in the plain way, which also finds the error.
+void Reader::perform_together(Aio& aio, std::span<const Read> reads, int* errors) const {
+    i64 got[Aio::MOST] = {};
+    for (size_t i = 0; i < reads.size() && reads.size() > 1; i++) {
+        const Read& read = reads[i];
+        const u64 shard = read.start / SHARD_STRIDE;
+        if (shard >= files_.size() || !files_[shard].direct) continue;
+        const u64 start = read.start % SHARD_STRIDE;
+        aio.add(files_[shard].fd, read.buffer, whole_sectors(read.needed), start, &got[i]);
+    }
+    aio.run();
+    for (size_t i = 0; i < reads.size(); i++)
+        errors[i] = got[i] >= i64(reads[i].needed) ? 0 : perform(reads[i]);
 }
 
 bool Reader::may_start_ahead() const {
@@ -157,24 +187,30 @@ void Reader::retire(const Read& read, int error) {
 // Each thread that takes a read wakes one more while there is work that may start.
 void Reader::work() {
     auto has_work = [&] { return !queues_[NEEDED].empty() || may_start_ahead(); };
+    Aio aio;
     std::unique_lock lock(mutex_);
     for (;;) {
         submitted_.wait(lock, [&] { return stopping_ || has_work(); });
         if (!has_work()) return;
         const Urgency urgency = queues_[NEEDED].empty() ? AHEAD : NEEDED;
-        const Read read = queues_[urgency].front();
-        const u64 ahead = urgency == AHEAD ? read.needed : 0;
-        queues_[urgency].pop_front();
+        std::deque<Read>& queue = queues_[urgency];
+        Read reads[Aio::MOST];
+        const int count = queue.front().together;
+        for (int i = 0; i < count; i++, queue.pop_front()) reads[i] = queue.front();
+        const u64 ahead = urgency == AHEAD ? reads[0].needed : 0;
         running_[urgency]++, bytes_ahead_ += ahead;
         const bool more = has_work();
         lock.unlock();
         if (more) submitted_.notify_one();
-        int error = perform(read);
+        int errors[Aio::MOST];
+        perform_together(aio, {reads, size_t(count)}, errors);
         lock.lock();
         running_[urgency]--, bytes_ahead_ -= ahead;
-        if (error) last_failed_ = read.start / SHARD_STRIDE;
-        else bytes_ += read.needed;
-        retire(read, error);
+        for (int i = 0; i < count; i++) {
+            if (errors[i]) last_failed_ = reads[i].start / SHARD_STRIDE;
+            else bytes_ += reads[i].needed;
+            retire(reads[i], errors[i]);
+        }
     }
 }
 

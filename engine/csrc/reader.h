@@ -4,11 +4,13 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "aio.h"
 #include "exact.h"
 
 namespace moe {
@@ -44,6 +46,11 @@ private:
     double seconds_ = 0, since_ = 0;
 };
 
+struct Range {
+    u64 offset, length;
+    u8* buffer;
+};
+
 class Reader {
 public:
     Reader(const std::vector<std::string>& paths, int threads, bool try_direct);
@@ -52,6 +59,8 @@ public:
     // Reads the whole sectors around the range. `buffer` is aligned to SECTOR, and the first byte
     // of the range lands at `offset % SECTOR`.
     void submit(ReadGroup& group, u64 offset, u64 length, u8* buffer, Urgency urgency = NEEDED);
+    // The same for up to Aio::MOST small ranges that are needed, all of which one thread takes.
+    void submit_together(ReadGroup& group, std::span<const Range> ranges);
     int hurry(ReadGroup& group);    // its queued reads become needed; gives its error so far
     void cancel(ReadGroup& group);  // its queued reads ahead fail with ECANCELED; wait for the rest
     int wait(ReadGroup& group);     // gives an errno value, or 0
@@ -69,6 +78,7 @@ private:
         u64 start, needed;
         u8* buffer;
         int most_running;  // of the reads ahead, with this one
+        int together = 1;  // the reads from this one on that go to the same thread
     };
     struct File {
         File(const std::string& path, bool try_direct);
@@ -78,6 +88,7 @@ private:
         bool direct = false;
     };
     int perform(const Read& read) const;
+    void perform_together(Aio& aio, std::span<const Read> reads, int* errors) const;
     bool may_start_ahead() const;
     void retire(const Read& read, int error);
     void work();

@@ -8,7 +8,7 @@ namespace moe {
 
 RowTable::RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
                    int cached_rows)
-    : reader(paths, READ_THREADS, true),
+    : reader(paths, ROUNDS, true),
       kernels_(cpu.kernels),
       shape_(shape),
       cached_ids_(cached_rows, NO_ROW),
@@ -39,9 +39,10 @@ void RowTable::fetch(const u64* ids, size_t count, u8* delivery) {
     for (size_t i = 0; i < count; i++)
         if (cached_ids_[ids[i] % cached_ids_.size()] == ids[i])
             std::copy_n(cached(ids[i]), size, &batch_[i * size]);
-        else missing_.push_back({ids[i], i});
+        else missing_.push_back({ids[i], u32(i), 0});
     delivery_ = delivery;
     if (delivery) __atomic_store_n((u32*)delivery, 0, __ATOMIC_SEQ_CST);
+    gathered_ = 0;
     state_ = GATHERING;
     state_.notify_all();
 }
@@ -52,7 +53,9 @@ void RowTable::wait() {
 }
 
 void RowTable::decode(size_t first, size_t count, float* out) {
-    wait();
+    u32 gathered;
+    while ((gathered = gathered_) < first + count) gathered_.wait(gathered);
+    if (gathered == ENDED) wait();
     if ((first + count) * shape_.row_bytes > batch_.size())
         throw std::out_of_range("these rows were not fetched");
     decode_rows(first, count, out);
@@ -68,22 +71,38 @@ void RowTable::work() {
                         (float*)(delivery_ + DELIVERY_HEADER_BYTES));
             __atomic_store_n((u32*)delivery_, 1, __ATOMIC_RELEASE);
         }
+        gathered_ = ENDED;
+        gathered_.notify_all();
         state_ = IDLE;
         state_.notify_all();
     }
 }
 
+// As the batch needs them, with a row's repeats right behind it.
+void RowTable::order_missing() {
+    std::ranges::sort(missing_, {}, [](const Wanted& w) { return std::pair(w.id, w.place); });
+    for (size_t i = 0; i < missing_.size(); i++) {
+        const bool repeats = i && missing_[i].id == missing_[i - 1].id;
+        missing_[i].first = repeats ? missing_[i - 1].first : missing_[i].place;
+    }
+    std::ranges::sort(missing_, {}, &Wanted::first);
+}
+
 int RowTable::gather() {
-    std::sort(missing_.begin(), missing_.end());
+    order_missing();
     const Wanted *next = missing_.data(), *last = next + missing_.size();
     Round rounds[ROUNDS];
     int error = 0;
     for (int i = 0, running = 0; running || (next < last && !error); i = (i + 1) % ROUNDS) {
         Round& round = rounds[i];
         if (round.first) running--, error = std::max(error, finish(round));
+        if (round.first && round.end < last && !error) {
+            gathered_ = round.end->first;
+            gathered_.notify_all();
+        }
         round = {};
         if (next == last || error) continue;
-        round.sectors = sectors_.get() + i * ROUND_READS * read_bytes(shape_.row_bytes);
+        round.sectors = sectors_.get() + i * Aio::MOST * read_bytes(shape_.row_bytes);
         start(round, next, last);
         running++, next = round.end;
     }
@@ -102,12 +121,16 @@ void RowTable::for_each(const Round& round, Visit visit) const {
 }
 
 void RowTable::start(Round& round, const Wanted* first, const Wanted* last) {
+    // A few rows go one to a thread, since some file systems serve a round's reads in turn.
+    const int most = std::clamp<size_t>(missing_.size() / ROUNDS, 1, Aio::MOST);
     round.first = round.end = first;
-    for (int reads = 0; reads < ROUND_READS && round.end < last; reads++)
+    for (int reads = 0; reads < most && round.end < last; reads++)
         for (const u64 id = round.end->id; round.end < last && round.end->id == id;) round.end++;
+    Range ranges[Aio::MOST], *end = ranges;
     for_each(round, [&](Wanted, bool fresh, u64 offset, u8* sectors) {
-        if (fresh) reader.submit(round.group, offset, shape_.row_bytes, sectors);
+        if (fresh) *end++ = {offset, shape_.row_bytes, sectors};
     });
+    reader.submit_together(round.group, {ranges, end});
 }
 
 int RowTable::finish(Round& round) {

@@ -18,10 +18,9 @@ struct TableShape {
 // One caller at a time.
 class RowTable {
 public:
-    // Small reads need a deep queue to reach an SSD's rate.
-    static constexpr int READ_THREADS = 32;
-    // Reads are queued in rounds, so that the next ones run while the oldest is waited for.
-    static constexpr int ROUNDS = 4, ROUND_READS = 64, READS_AT_ONCE = ROUNDS * ROUND_READS;
+    // Small reads need a deep queue to reach an SSD's rate. They go in rounds, each of which one
+    // of the reader's threads takes, and the later rounds run while the oldest is waited for.
+    static constexpr int ROUNDS = 32, READS_AT_ONCE = ROUNDS * Aio::MOST;
 
     RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
              int cached_rows);
@@ -31,7 +30,7 @@ public:
     // behind a ticket that turns from 0 to 1 even if a read fails (see streams.h).
     void fetch(const u64* ids, size_t count, u8* delivery);
     void wait();                                          // for the batch; throws ReadError
-    void decode(size_t first, size_t count, float* out);  // some of it, after waiting
+    void decode(size_t first, size_t count, float* out);  // some of it, as soon as that has come
 
     // The RAM that it takes with batches of at most this many rows.
     static u64 bytes_for(u64 row_bytes, u64 cached_rows, u64 batch_rows);
@@ -40,8 +39,8 @@ public:
 
 private:
     struct Wanted {
-        u64 id, place;  // in the table, and in the batch
-        auto operator<=>(const Wanted&) const = default;
+        u64 id;            // in the table
+        u32 place, first;  // in the batch: its own, and the earliest with this id
     };
     struct Round {
         const Wanted *first = nullptr, *end = nullptr;
@@ -49,9 +48,11 @@ private:
         ReadGroup group;
     };
     static constexpr u64 NO_ROW = ~0ull;
+    static constexpr u32 ENDED = ~0u;
     static u64 read_bytes(u64 row_bytes) { return (row_bytes / SECTOR + 2) * SECTOR; }
 
     void work();
+    void order_missing();
     int gather();  // this and `finish` give an errno value, or 0
     void start(Round& round, const Wanted* first, const Wanted* last);
     int finish(Round& round);
@@ -68,6 +69,7 @@ private:
     std::unique_ptr<u8, decltype(&std::free)> sectors_;
     u8* delivery_ = nullptr;
     int error_ = 0;
+    std::atomic<u32> gathered_ = ENDED;  // the batch's rows before this one are there
     enum State { IDLE, GATHERING, STOPPING };
     std::atomic<State> state_ = IDLE;
     std::thread thread_;

@@ -1,6 +1,8 @@
 """The n-gram table stays on disk, and its rows come back right from anywhere in it."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.sequences import Sequence
 from standins.ngrams import MULTIPLIERS
 from tests.support.engine.scheduler_rig import words
+from tests.support.paths import ROOT
 
 WIDTH = 40  # so that some rows lie across two sectors
 SIZES = (20_000_003, 20_000_023, 20_000_033, 20_000_047)
@@ -70,6 +73,16 @@ def test_rows_past_4_gib_are_right_whatever_the_cache_holds(path, cache_bytes, m
         np.testing.assert_array_equal(fetched(rows, first, end), expected[first:end])
 
 
+def test_a_chunks_first_rows_are_right_before_its_last_have_come(path):
+    tokens = TOKENS * 3  # so that rows which are read early also belong at the end
+    whole, in_parts = opened(path), opened(path)
+    for rows in (whole, in_parts):
+        rows.fetch([Feed(Sequence(), tokens)], decoding=False)
+    found = np.vstack([in_parts.read(at, 1) for at in range(len(tokens))])
+    whole.wait()
+    np.testing.assert_array_equal(found, whole.read(0, len(tokens)))
+
+
 def test_a_row_is_read_once(path):
     """The last two tokens repeat earlier n-grams."""
     rows = opened(path)
@@ -102,12 +115,29 @@ def test_an_images_rows_count_as_its_token():
     )
 
 
-def test_a_failed_read_is_reported_and_leaves_nothing_in_the_cache(path):
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the calls' numbers are x86-64's")
+def test_rows_are_right_where_the_kernel_refuses_asynchronous_reads(path):
+    program = """
+import sys
+from moe_engine.sandbox.seccomp import Refusal, restrict
+from tests.engine.runner.test_ngram_rows import TOKENS, fetched, opened
+for number in (209, 206):  # io_submit, then io_setup too
+    restrict([Refusal(number)])
+    sys.stdout.buffer.write(fetched(opened(sys.argv[1]), 0, len(TOKENS)).tobytes())
+"""
+    found = subprocess.check_output([sys.executable, "-c", program, path], cwd=ROOT)
+    assert found == 2 * fetched(opened(path), 0, len(TOKENS)).tobytes()
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(9, 1 << 20), (len(TOKENS), 12_000_000_000)])
+def test_a_failed_read_is_reported_and_leaves_nothing_in_the_cache(path, tokens, size):
+    """Many rows are read several at a time, and only some of those lie past the end."""
     rows = opened(path)
-    os.truncate(path, 1 << 20)
+    os.truncate(path, size)
     for _ in range(2):
         with pytest.raises(_native.ReadError, match="shrunk"):
-            fetched(rows, 0, 9)
+            fetched(rows, 0, tokens)
 
 
 def test_a_table_of_fp8_takes_its_scale(tmp_path):
