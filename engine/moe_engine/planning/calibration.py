@@ -25,6 +25,7 @@ EXCLUSIVE_MISSES = 1.18  # VRAM misses more often when its experts must be writt
 TRUNK_PRODUCTS = 19.0
 EXPERT_PRODUCTS = 15.0
 ATTENTION_PRODUCTS = 50.0
+LATENT_PRODUCTS = 120.0  # on GLM-4.7-Flash's; its heads share each decoded latent
 STATE_BYTES = 11.0  # of recurrent state
 FURTHER_ROW_COST = 0.12  # of the first row's arithmetic in the trunk and in attention
 VRAM_SHARE = 0.85  # of the memory's rate
@@ -46,8 +47,8 @@ READ_AHEAD_SHARE = 0.81  # of the disk's rate, while a prompt reads ahead
 CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
 # Fitted to one EPYC core.
 CPU_PRODUCTS_PER_BYTE = 2.5  # in prompts, for each byte a second of the RAM's rate
-# Assumed: a row of the n-gram table costs this much of the disk's rate. 3 GB/s is 180,000 rows.
-SMALL_READ_BYTES = 16 << 10
+# A row of the n-gram table costs this much of the disk's rate. One of 2.7 GB/s read 106,000 rows.
+SMALL_READ_BYTES = 24 << 10
 
 # Drafts, all assumed.
 HEAD_CHANCE = 0.72  # that a guess is right, if those before it are

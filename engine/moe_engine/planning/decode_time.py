@@ -96,12 +96,13 @@ class DecodeTime:
         effort = 1 + fit.FURTHER_ROW_COST * (rows - 1)
         products = effort * work.trunk_products(model)
         attention = effort * work.attention_products(model, self._placement.tokens)
+        attention_rate = fit.LATENT_PRODUCTS if model.latent_specs else fit.ATTENTION_PRODUCTS
         state = model.recurrent_bytes  # which is read once, and written for each row
         return (
             fit.STEP_SECONDS
             + len(model.layers) * fit.LAYER_SECONDS
             + self._on_gpu(model.weights.nbytes, products / fit.TRUNK_PRODUCTS)
-            + self._on_gpu(self._kv_bytes(), attention / fit.ATTENTION_PRODUCTS)
+            + self._on_gpu(self._kv_bytes(), attention / attention_rate)
             + self._on_gpu((1 + rows) * state, (1 + rows) / 2 * state / fit.STATE_BYTES)
         )
 

@@ -47,7 +47,7 @@ class Embeddings:
     def _rows_of(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
         ids = np.array(tokens)
         places = ids % len(self._rows)
-        blocks = self._rows[places]
+        blocks: NDArray[np.uint8] = self._rows[places]
         missing = self._tokens[places] != ids
         if missing.any():
             wanted, order = np.unique(ids[missing], return_inverse=True)

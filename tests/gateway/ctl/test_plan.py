@@ -14,7 +14,7 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
 from moe_engine.planning.speed import hit_share
 from moe_engine.protocol import Step
-from standins import qwen
+from standins import glm, qwen, qwen4
 from standins.routing import TRACES
 from tests.support.engine.driver import running
 from tests.support.engine.emulator import emulated_gpu
@@ -138,6 +138,24 @@ def test_the_speeds_are_near_those_that_they_were_fitted_to(
     forecast = plan(*flags, f"--multiprocessors={multiprocessors}", limits__vram=vram)
     assert forecast["decode_tok_s"] == pytest.approx(decode, rel=0.15)
     assert forecast["prompt_tok_s"] == pytest.approx(prompt, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "figure", "measured"),
+    [
+        (lambda: glm.blueprint(glm.FLASH["full"]), "decode_tok_s", 67),
+        (lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["full"]), "prompt_tok_s", 2411),
+    ],
+    ids=["latents", "n-grams"],
+)
+def test_the_speeds_of_other_families_are_near_the_measured_ones(
+    plan, tmp_path, blueprint, figure, measured
+):
+    model = write_hollow(tmp_path / "model.gguf", blueprint())
+    flags = *H200, "--disk-rate=2.66GB/s", "--clock=1980", "--multiprocessors=16"
+    forecast = plan(*flags, model=model, limits__vram="5800M", engine__draft_tokens=0)
+    model.unlink()
+    assert forecast[figure] == pytest.approx(measured, rel=0.06)
 
 
 def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):
