@@ -35,15 +35,20 @@ class Size:
     first_special: int
     kv_heads: int = 1
     query_rank: int = 0  # only with latent attention
+    embedding_gain: float = (
+        1.0  # at 1, 47 random blocks amplify rounding to a quarter of the logits
+    )
 
 
 # Like the real widths, the tiny Air's hold no whole K-quant blocks.
 AIR = {
-    "full": Size(46, 4096, 96, 10944, 128, 8, 1408, 151_552, 151_329, kv_heads=8),
+    "full": Size(46, 4096, 96, 10944, 128, 8, 1408, 151_552, 151_329, kv_heads=8, embedding_gain=8),
     "tiny": Size(3, 256, 12, 352, 12, 4, 96, 1088, 1060),
 }
 FLASH = {
-    "full": Size(47, 2048, 20, 10240, 64, 4, 1536, 154_880, 154_820, query_rank=768),
+    "full": Size(
+        47, 2048, 20, 10240, 64, 4, 1536, 154_880, 154_820, query_rank=768, embedding_gain=8
+    ),
     "tiny": Size(3, 256, 4, 512, 8, 3, 256, 1088, 1060, query_rank=256),
 }
 
@@ -85,7 +90,7 @@ def blueprint(
     tensors = [
         Tensor("output.weight", table, Q.Q6_K),
         Tensor("output_norm.weight", (s.hidden,), Q.F32),
-        Tensor("token_embd.weight", table, Q.Q4_K),
+        Tensor("token_embd.weight", table, Q.Q4_K, s.embedding_gain),
     ]
     for layer in range(s.layers + mtp):
         block = f"blk.{layer}"
