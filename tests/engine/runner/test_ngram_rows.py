@@ -18,13 +18,24 @@ from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.sequences import Sequence
 from standins.ngrams import MULTIPLIERS
 from tests.support.engine.scheduler_rig import words
-from tests.support.paths import ROOT
 
 WIDTH = 40  # so that some rows lie across two sectors
 SIZES = (20_000_003, 20_000_023, 20_000_033, 20_000_047)
 HASH = NgramHash(MULTIPLIERS, SIZES, tuple(np.cumsum([0, *SIZES[:-1]]).tolist()), 248_044, 248_056)
 ROWS = TensorInfo("table", (sum(SIZES), WIDTH), F32, offset=96)
 TOKENS = [248_319, *words(200, 0), 248_044, 5, 6, 7, 8, 6, 7, 8]
+REFUSED = """
+import os, sys, numpy as np
+from moe_engine import _native
+from moe_engine.sandbox.seccomp import Refusal, restrict
+for number in (209, 206):  # io_submit, then io_setup too
+    restrict([Refusal(number)])
+    cpu, ids, out = _native.Cpu(1, ""), np.arange(300, dtype="u8"), np.empty((300, 1024), "f4")
+    table = _native.RowTable([os.fsencode(sys.argv[1])], cpu, 0, 4096, 0, 1024, 1.0, 1)
+    table.fetch(ids.ctypes.data, len(ids), 0)
+    table.decode(0, len(ids), out.ctypes.data)
+    sys.stdout.buffer.write(out.tobytes())
+"""
 
 
 def expected_rows(tokens):
@@ -117,17 +128,11 @@ def test_an_images_rows_count_as_its_token():
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the calls' numbers are x86-64's")
-def test_rows_are_right_where_the_kernel_refuses_asynchronous_reads(path):
-    program = """
-import sys
-from moe_engine.sandbox.seccomp import Refusal, restrict
-from tests.engine.runner.test_ngram_rows import TOKENS, fetched, opened
-for number in (209, 206):  # io_submit, then io_setup too
-    restrict([Refusal(number)])
-    sys.stdout.buffer.write(fetched(opened(sys.argv[1]), 0, len(TOKENS)).tobytes())
-"""
-    found = subprocess.check_output([sys.executable, "-c", program, path], cwd=ROOT)
-    assert found == 2 * fetched(opened(path), 0, len(TOKENS)).tobytes()
+def test_rows_are_right_where_the_kernel_refuses_asynchronous_reads(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(300, 1024)).astype(np.float32)
+    rows.tofile(path := tmp_path / "table")
+    found = subprocess.check_output([sys.executable, "-c", REFUSED, path])
+    assert found == 2 * rows.tobytes()
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(9, 1 << 20), (len(TOKENS), 12_000_000_000)])
