@@ -28,9 +28,14 @@ from moe_engine.runner.sequences import pages_for, pages_per_block
 from moe_engine.runner.spill import NO_SPILL, Spill, choose_spill
 
 LEAST_CONTEXT = 1024
-SPILL_CONTEXT = 32_768  # that a spill makes room for; coding agents' first prompts take half of it
-SPILL_CHUNK = 4096  # that it also makes room for, where each chunk of a prompt sweeps the disk
+SPILL_CONTEXT = 32_768  # that a spill makes room for
 SMALLEST_CHUNK = 64
+# Where each chunk of a prompt sweeps the disk, a spill makes room for one of these lengths. It is
+# chosen for a coding agent's first prompt, on a laptop.
+SPILL_CHUNKS = (512, 1024, 2048, 4096)
+AGENT_PROMPT_TOKENS = 16_384
+AGENT_DECODE_STEPS = 2048  # for each such amount of prompt
+BUS_PER_DISK_RATE = 4
 CHECKPOINT_BUFFER_BYTES = 16 * MIB  # that their files are written and read through
 GRAPH_BYTES = 28 * MIB
 PINNED_BYTES_PER_TABLE_BYTE = 512  # the card maps each 4 KiB page with 8 bytes
@@ -269,9 +274,11 @@ def make_plan(
             )
         else:
             needed = lacking = sum(in_vram.values()) - vram.limit
-            wanted = needed + kv_bytes(min(asked, SPILL_CONTEXT)) - in_vram["context"]
-            if model.experts.nbytes > 2 * ram.limit:  # short chunks cost more than a spill does
-                wanted = lacking = wanted + chunk_scratch_bytes(model, pacing, SPILL_CHUNK)
+            before_context = needed - in_vram["context"]
+            if (on_disk := model.experts.nbytes - ram.limit) > 0:
+                lacking = before_context + kv_bytes(min(asked, AGENT_PROMPT_TOKENS))
+                lacking += _scratch_worth_a_spill(model, on_disk)
+            wanted = max(lacking, before_context + kv_bytes(min(asked, SPILL_CONTEXT)))
             if loaded:
                 spill = loaded.spill
             elif lacking > 0:
@@ -318,6 +325,20 @@ def make_plan(
     return MemoryPlan(
         context, rows, tuple(notes), ram, vram, in_ram, in_vram, spill, lacking_for(context)
     )
+
+
+def _scratch_worth_a_spill(model: Model, on_disk: int) -> int:
+    """Beyond the smallest chunk's. More saves sweeps of the disk, but what is spilled for it
+    crosses the bus at every decode step."""
+
+    def scratch(tokens: int) -> int:
+        return chunk_scratch_bytes(model, GPU_PACING, tokens)
+
+    def cost(tokens: int) -> int:
+        swept = AGENT_PROMPT_TOKENS // tokens * on_disk
+        return BUS_PER_DISK_RATE * swept + AGENT_DECODE_STEPS * scratch(tokens)
+
+    return scratch(min(SPILL_CHUNKS, key=cost)) - scratch(SMALLEST_CHUNK)
 
 
 def _spill_note(spill: Spill, lacking: int) -> str:

@@ -17,7 +17,7 @@ from moe_engine.models.ngram_table import TABLE
 from moe_engine.ops.tensors import KV_FORMATS, Score
 from moe_engine.protocol import EngineSettings, Sampling
 from moe_engine.runner.batch import Feed
-from moe_engine.runner.memory_plan import GPU_PACING, Budget, fitting_chunk, make_plan
+from moe_engine.runner.memory_plan import Budget, make_plan
 from moe_engine.sampling.sampler import Draw
 from moe_engine.scheduler.drafts import drafter
 from moe_engine.scheduler.drafts.lookup import Match
@@ -26,6 +26,7 @@ from standins.writer import write_standin
 from tests.support.engine import driver
 from tests.support.engine.closeness import EXACT, assert_exact, position_errors
 from tests.support.engine.headers import hollow_header, with_keys
+from tests.support.engine.plans import first_chunk
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.scripted_drafts import always_draft
 from tests.support.references.llama_recordings import COLUMNS, TOKENS, recorded_logits
@@ -318,8 +319,7 @@ def test_a_card_that_is_too_small_for_the_trunk_keeps_room_for_long_chunks(tmp_p
     model = at_full_size(deepseek.V41_SIZES, tmp_path)
     settings = EngineSettings(model_path="", context=8192)
     plan = make_plan(model, settings, Budget(12 << 30, 0), Budget(7 << 30, 0))
-    room = (7 << 30) - sum(plan.vram_needs.values())
-    assert plan.spill.matrices and fitting_chunk(model, GPU_PACING, room, 8192) >= 4096
+    assert plan.spill.matrices and first_chunk(model, plan, 8192) >= 4096
 
 
 def test_a_card_that_barely_holds_the_trunk_spills_for_long_chunks_until_it_has_room(tmp_path):
@@ -331,8 +331,7 @@ def test_a_card_that_barely_holds_the_trunk_spills_for_long_chunks_until_it_has_
 
     barely = sum(planned(1 << 40).vram_needs.values())
     plan = planned(barely)
-    room = barely - sum(plan.vram_needs.values())
-    assert plan.context == 8192 and fitting_chunk(model, GPU_PACING, room, 8192) >= 4096
+    assert plan.context == 8192 and first_chunk(model, plan, 8192) >= 4096
     assert not planned(barely + plan.lacking_vram).spill.matrices
     assert not planned(barely, ram=200 << 30).spill.matrices
 

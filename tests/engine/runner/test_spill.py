@@ -1,5 +1,6 @@
 """A trunk that is too large for the card, of which a part stays in RAM."""
 
+import dataclasses
 import re
 from unittest import mock
 
@@ -13,9 +14,18 @@ from moe_engine.memory.base import MIB
 from moe_engine.model_file.header import read_gguf
 from moe_engine.models import build_model
 from moe_engine.protocol import EngineSettings
-from moe_engine.runner.memory_plan import Budget, DoesNotFit, make_plan
+from moe_engine.runner.memory_plan import (
+    GPU_PACING,
+    Budget,
+    DoesNotFit,
+    chunk_scratch_bytes,
+    make_plan,
+)
+from standins import qwen4
 from tests.support.engine.driver import feed, running
 from tests.support.engine.emulator import shared_card
+from tests.support.engine.headers import hollow_header
+from tests.support.engine.plans import first_chunk, kv_bytes
 from tests.support.references.llama_recordings import TOKENS
 
 SETTINGS = EngineSettings(model_path="", context=8192)
@@ -32,7 +42,7 @@ def planned(model, vram, ram=RAM, loaded=None, **settings):
 
 
 def least(model):
-    return sum(planned(model, 1 << 40).vram_needs.values())
+    return sum(planned(model, 1 << 40, Budget(1 << 40, 0)).vram_needs.values())
 
 
 def whole_trunk_limit(path, backend):
@@ -70,6 +80,33 @@ def test_short_ram_shortens_the_context_and_then_refuses(model):
     assert 0 < tight.spill.nbytes < roomy.spill.nbytes and tight.context < roomy.context
     with pytest.raises(DoesNotFit, match=r"limits\.vram allows"):
         planned(model, limit, Budget(others + 2 * MIB, 0))
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    """Qwen4, whose experts take 18 GiB, with a small vocabulary."""
+    size = dataclasses.replace(qwen4.QWEN4_SIZES["full"], vocab=1088, first_special=1060)
+    folder = tmp_path_factory.mktemp("spill")
+    return build_model(hollow_header(folder, qwen4.blueprint(size, mtp=False)))
+
+
+def test_a_card_with_room_for_long_chunks_of_a_first_prompt_spills_nothing(full_size):
+    """Each decode step would lose more than later prompts gain."""
+    room = kv_bytes(full_size, 16_384) + chunk_scratch_bytes(full_size, GPU_PACING, 4096)
+    plan = planned(full_size, least(full_size) + room, Budget(6 << 30, 0), context=65_536)
+    assert not plan.spill.matrices
+
+
+@pytest.mark.parametrize("ram_gib", [6, 12])
+def test_a_card_that_barely_holds_the_trunk_spills_if_chunks_sweep_the_disk(full_size, ram_gib):
+    def with_limits(vram, ram=ram_gib << 30):
+        return planned(full_size, vram, Budget(ram, 0), context=65_536)
+
+    barely = least(full_size) + kv_bytes(full_size, 8192)
+    plan = with_limits(barely)
+    assert plan.context >= 32_768 and first_chunk(full_size, plan, 16_384) >= 1024
+    assert not with_limits(barely + plan.lacking_vram).spill.matrices
+    assert not with_limits(barely, ram=24 << 30).spill.matrices
 
 
 def test_a_running_engine_keeps_the_spill_that_it_has(model):
