@@ -2,6 +2,7 @@
 with another `_native`."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class Backends:
 
 
 if __name__ == "__main__":
+    # A child has the plain module, whose atomics ThreadSanitizer would take for races.
+    os.environ.pop("LD_PRELOAD", None)
     spec = importlib.util.spec_from_file_location("moe_engine._native", Path(sys.argv[1]).resolve())
     moe_engine._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(moe_engine._native)
