@@ -8,7 +8,7 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-NATIVE_SOURCES := $(shell find engine/csrc engine/moe_engine/include -type f)
+NATIVE_SOURCES := $(shell find engine/csrc engine/moe_engine/include -type f ! -name '*.pyc')
 
 # CUDA 13 needs NVIDIA's driver 580 or later.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
