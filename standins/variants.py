@@ -112,7 +112,9 @@ VARIANTS = {
     "glm_air_f32": lambda: unquantised(glm.blueprint(glm.AIR["tiny"])),
     "glm_flash": lambda: glm.blueprint(glm.FLASH["tiny"], mtp=True),
     "glm_flash_f32": lambda: unquantised(glm.blueprint(glm.FLASH["tiny"])),
-    "qwen4": lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["tiny"]),
+    # With two experts, one choice that rounding changes upsets the rest of the sequence: any
+    # disturbance of 1e-4 moves the median error between 0.02 and 0.07. With four it stays at 0.02.
+    "qwen4": lambda: qwen4.blueprint(replace(qwen4.QWEN4_SIZES["tiny"], experts_used=4)),
     "qwen4_f32": lambda: unquantised(qwen4.blueprint(qwen4.QWEN4_SIZES["tiny"])),
     "flash_next_f32": lambda: unquantised(
         qwen4.blueprint(qwen4.FLASH_NEXT_SIZES["tiny"], mtp=False)
