@@ -4,12 +4,11 @@ RAM is to spare or more images follow."""
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +28,6 @@ from moe_engine.ops.vision import VisionOps
 
 PURPOSE = "images"
 UNUSED_MARGIN = 256 * MIB  # beside kept weights, so that a step's allocations displace no expert
-STAGES_AHEAD = 2  # read at once, so that the disk does not run dry at the end of each
 
 
 class ImageEncoder:
@@ -44,9 +42,7 @@ class ImageEncoder:
         self._ram = ram
         self._make_ops = make_ops
         self._watch = ModelWatch(projector.file.paths, projector.file.stamps)
-        self._reader = _native.Reader(
-            [os.fsencode(projector.file.path)], STAGES_AHEAD * READ_THREADS, True
-        )
+        self._reader = _native.Reader([os.fsencode(projector.file.path)], READ_THREADS, True)
         self._stage_bytes = max(map(_room_for_all, projector.stages))
         self._weight_bytes = sum(map(_room_for_all, projector.stages))
         self._kept: list[Block] = []  # the first stages, as the file has them
@@ -58,8 +54,7 @@ class ImageEncoder:
     @property
     def buffer_bytes(self) -> int:
         """The RAM that `encode` borrows for reading, unless it keeps the weights."""
-        in_use = 2 if self.ops.copies_late else 1
-        return (in_use + STAGES_AHEAD) * self._stage_bytes
+        return (3 if self.ops.copies_late else 2) * self._stage_bytes
 
     def scratch_bytes(self, tokens: int) -> int:
         """About what `encode` borrows on the device."""
@@ -104,9 +99,8 @@ class ImageEncoder:
             else:
                 buffer = self._ram.allocate(PURPOSE, self.buffer_bytes)
                 stack.callback(self._ram.free, buffer)
-                # They are joined before the buffer goes.
-                threads = stack.enter_context(ThreadPoolExecutor(STAGES_AHEAD))
-                addresses = self._streamed_stages(buffer, threads)
+                thread = stack.enter_context(ThreadPoolExecutor(1))  # joined before the buffer goes
+                addresses = self._streamed_stages(buffer, thread)
             stack.callback(ops.scratch.trim)
             stack.enter_context(ops.scratch)
             stack.enter_context(ops.link(self._stage_bytes))
@@ -117,18 +111,18 @@ class ImageEncoder:
     def _has_unused(self, nbytes: int) -> bool:
         return self._ram.ceiling is None and self._ram.free_bytes >= nbytes + UNUSED_MARGIN
 
-    def _streamed_stages(self, buffer: Block, threads: Executor) -> Iterator[int]:
-        """Yields each stage's address in RAM, once the reads of the next ones have begun."""
+    def _streamed_stages(self, buffer: Block, thread: Executor) -> Iterator[int]:
+        """Yields each stage's address in RAM, once the read of the next has begun."""
         places = range(buffer.address, buffer.address + self.buffer_bytes, self._stage_bytes)
         reads = (
-            (threads.submit(self._read, stage, start), start)
+            (thread.submit(self._read, stage, start), start)
             for stage, start in zip(self._projector.stages, cycle(places))
         )
-        begun = deque(islice(reads, STAGES_AHEAD))
-        while begun:
-            read, start = begun.popleft()
+        following = next(reads, None)
+        while following:
+            read, start = following
             read.result()
-            begun += islice(reads, 1)
+            following = next(reads, None)
             yield start
 
     def _kept_stages(self) -> Iterator[int]:
