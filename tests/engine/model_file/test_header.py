@@ -84,8 +84,10 @@ def test_a_download_that_stopped_early(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("block_count", 2**31, "lacks the tensor"),
-        ("embedding_length", 2**30, "supported"),
+        ("block_count", 2**20, "lacks the tensor"),
+        ("block_count", 2**31, "block_count is 2147483648"),
+        ("embedding_length", 2**20, "supported"),
+        ("embedding_length", 2**30, "embedding_length is 1073741824"),
         ("attention.head_count_kv", 0, "head_count_kv is 0"),
         ("expert_used_count", 17, "17 of 16 experts"),
         ("expert_count", "many", "expert_count"),

@@ -152,7 +152,9 @@ def while_waiting(config, monkeypatch):
     """Stands in for a gateway, which calls the given function before it answers a change."""
 
     def answer_after(action, ram_before=3 * GIB):
-        described = {"config_file": str(config), "overridden": {}, "settings": Settings().shown()}
+        settings = Settings().shown()
+        described = {"config_file": str(config), "overridden": {}, "settings": settings}
+        described["model_file"] = settings["model.path"]
         changed = {"cache.experts_ram": {"from": ram_before, "to": GIB}}
 
         def ask(_, method, route, body=None, seconds=None):
