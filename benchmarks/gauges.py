@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pynvml
 
+from moe_engine.arithmetic import ceil_div
 from moe_engine.host import libc
 
 
@@ -83,7 +84,7 @@ def cached_bytes(path: Path) -> int:
     """How much of a file is in the page cache. Linux tells only those who own or may write it."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         address = np.frombuffer(mapped, np.uint8).ctypes.data
-        pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+        pages = np.zeros(ceil_div(len(mapped), mmap.PAGESIZE), np.uint8)
         libc.call("mincore", address, len(mapped), pages.ctypes.data)
     return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 

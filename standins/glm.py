@@ -35,9 +35,8 @@ class Size:
     first_special: int
     kv_heads: int = 1
     query_rank: int = 0  # only with latent attention
-    embedding_gain: float = (
-        1.0  # at 1, 47 random blocks amplify rounding to a quarter of the logits
-    )
+    # At 1, 47 random blocks amplify rounding to a quarter of the logits.
+    embedding_gain: float = 1.0
 
 
 # Like the real widths, the tiny Air's hold no whole K-quant blocks.
