@@ -2,9 +2,14 @@
 
 #include <algorithm>
 
+#include "spin.h"
 #include "streams.h"
 
 namespace moe {
+
+static u64 buffer_bytes(const Range& range) {
+    return (range.offset % SECTOR + range.length + SECTOR - 1) / SECTOR * SECTOR;
+}
 
 RowTable::RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
                    int cached_rows)
@@ -13,14 +18,13 @@ RowTable::RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableS
       shape_(shape),
       cached_ids_(cached_rows, NO_ROW),
       cache_(cached_rows * shape.row_bytes),
-      sectors_((u8*)std::aligned_alloc(SECTOR, READS_AT_ONCE * read_bytes(shape.row_bytes)),
-               std::free) {
+      sectors_((u8*)std::aligned_alloc(SECTOR, ROUNDS * round_bytes(shape.row_bytes)), std::free) {
     if (!sectors_) throw std::bad_alloc();
     thread_ = std::thread([this] { work(); });
 }
 
 RowTable::~RowTable() {
-    state_.wait(GATHERING);
+    give_up();
     state_ = STOPPING;
     state_.notify_all();
     thread_.join();
@@ -28,11 +32,16 @@ RowTable::~RowTable() {
 
 u64 RowTable::bytes_for(u64 row_bytes, u64 cached_rows, u64 batch_rows) {
     return cached_rows * (row_bytes + sizeof(u64)) + batch_rows * (row_bytes + sizeof(Wanted)) +
-           READS_AT_ONCE * read_bytes(row_bytes);
+           ROUNDS * round_bytes(row_bytes);
 }
 
-void RowTable::fetch(const u64* ids, size_t count, u8* delivery) {
-    state_.wait(GATHERING);
+// Room for the longest read, and a full round of lone rows.
+u64 RowTable::round_bytes(u64 row_bytes) {
+    return LONGEST_READ + Aio::MOST * (row_bytes / SECTOR + 2) * SECTOR;
+}
+
+void RowTable::fetch(const u64* ids, size_t count, u8* delivery, u64 largest_gap) {
+    give_up();
     const u64 size = shape_.row_bytes;
     batch_.clear(), batch_.reserve(count * size), batch_.resize(count * size);
     missing_.clear(), missing_.reserve(count);
@@ -40,9 +49,9 @@ void RowTable::fetch(const u64* ids, size_t count, u8* delivery) {
         if (cached_ids_[ids[i] % cached_ids_.size()] == ids[i])
             std::copy_n(cached(ids[i]), size, &batch_[i * size]);
         else missing_.push_back({ids[i], u32(i), 0});
-    delivery_ = delivery;
+    delivery_ = delivery, largest_gap_ = largest_gap;
     if (delivery) __atomic_store_n((u32*)delivery, 0, __ATOMIC_SEQ_CST);
-    gathered_ = 0;
+    gathered_ = reads_ended_ = 0;
     state_ = GATHERING;
     state_.notify_all();
 }
@@ -59,6 +68,28 @@ void RowTable::decode(size_t first, size_t count, float* out) {
     if ((first + count) * shape_.row_bytes > batch_.size())
         throw std::out_of_range("these rows were not fetched");
     decode_rows(first, count, out);
+}
+
+size_t RowTable::arrived() const {
+    return std::min<size_t>(gathered_, batch_.size() / shape_.row_bytes);
+}
+
+double RowTable::seconds_until(size_t count) {
+    u32 gathered;
+    while ((gathered = gathered_) < count && reads_ended_ < TELLING_READS) gathered_.wait(gathered);
+    if (gathered >= count) return 0;
+    const double each = (now_seconds() - reading_since_) / reads_ended_;
+    auto left = [&](const Wanted& w) {
+        return w.place == w.first && gathered <= w.first && w.first < count;
+    };
+    return each * std::ranges::count_if(missing_, left);
+}
+
+// Waits only for the reads that have started, whose rows still reach the cache.
+void RowTable::give_up() {
+    given_up_ = true;
+    state_.wait(GATHERING);
+    given_up_ = false;
 }
 
 void RowTable::work() {
@@ -78,70 +109,85 @@ void RowTable::work() {
     }
 }
 
-// As the batch needs them, with a row's repeats right behind it.
-void RowTable::order_missing() {
-    std::ranges::sort(missing_, {}, [](const Wanted& w) { return std::pair(w.id, w.place); });
-    for (size_t i = 0; i < missing_.size(); i++) {
-        const bool repeats = i && missing_[i].id == missing_[i - 1].id;
-        missing_[i].first = repeats ? missing_[i - 1].first : missing_[i].place;
+// Groups the missing rows into reads, and orders those as the batch needs them.
+void RowTable::plan_reads() {
+    const u64 size = shape_.row_bytes;
+    std::ranges::sort(missing_, {}, &Wanted::id);
+    for (auto first = missing_.begin(), end = first; first < missing_.end(); first = end) {
+        u32 earliest = first->place;
+        for (end = first + 1; end < missing_.end(); end++) {
+            const bool near = (end->id - end[-1].id) * size <= size + largest_gap_;
+            if (!near || (end->id - first->id) * size > LONGEST_READ) break;
+            earliest = std::min(earliest, end->place);
+        }
+        for (auto w = first; w < end; w++) w->first = earliest;
     }
-    std::ranges::sort(missing_, {}, &Wanted::first);
+    std::ranges::sort(missing_, {}, [](const Wanted& w) { return std::pair(w.first, w.id); });
 }
 
 int RowTable::gather() {
-    order_missing();
+    plan_reads();
+    reading_since_ = now_seconds();
     const Wanted *next = missing_.data(), *last = next + missing_.size();
     Round rounds[ROUNDS];
     int error = 0;
-    for (int i = 0, running = 0; running || (next < last && !error); i = (i + 1) % ROUNDS) {
+    auto goes_on = [&] { return next < last && !error && !given_up_; };
+    for (int i = 0, running = 0; running || goes_on(); i = (i + 1) % ROUNDS) {
         Round& round = rounds[i];
         if (round.first) running--, error = std::max(error, finish(round));
         if (round.first && round.end < last && !error) {
+            reads_ended_ += round.reads;
             gathered_ = round.end->first;
             gathered_.notify_all();
         }
         round = {};
-        if (next == last || error) continue;
-        round.sectors = sectors_.get() + i * Aio::MOST * read_bytes(shape_.row_bytes);
+        if (!goes_on()) continue;
+        round.sectors = sectors_.get() + i * round_bytes(shape_.row_bytes);
         start(round, next, last);
         running++, next = round.end;
     }
     return error;
 }
 
-// Calls visit(wanted, whether its row is a new one, the row's offset, its sectors).
-template <class Visit>
-void RowTable::for_each(const Round& round, Visit visit) const {
-    u8* sectors = round.sectors;
-    for (const Wanted* w = round.first; w < round.end; w++) {
-        const bool fresh = w == round.first || w->id != w[-1].id;
-        if (fresh && w > round.first) sectors += read_bytes(shape_.row_bytes);
-        visit(*w, fresh, shape_.offset + w->id * shape_.row_bytes, sectors);
-    }
+const RowTable::Wanted* RowTable::end_of_read(const Wanted* first, const Wanted* last) {
+    return std::find_if(first, last, [&](const Wanted& w) { return w.first != first->first; });
+}
+
+Range RowTable::range_of(const Wanted* first, const Wanted* end, u8* sectors) const {
+    const u64 size = shape_.row_bytes;
+    return {shape_.offset + first->id * size, (end[-1].id + 1 - first->id) * size, sectors};
 }
 
 void RowTable::start(Round& round, const Wanted* first, const Wanted* last) {
     // A few rows go one to a thread, since some file systems serve a round's reads in turn.
     const int most = std::clamp<size_t>(missing_.size() / ROUNDS, 1, Aio::MOST);
+    Range ranges[Aio::MOST];
     round.first = round.end = first;
-    for (int reads = 0; reads < most && round.end < last; reads++)
-        for (const u64 id = round.end->id; round.end < last && round.end->id == id;) round.end++;
-    Range ranges[Aio::MOST], *end = ranges;
-    for_each(round, [&](Wanted, bool fresh, u64 offset, u8* sectors) {
-        if (fresh) *end++ = {offset, shape_.row_bytes, sectors};
-    });
-    reader.submit_together(round.group, {ranges, end});
+    for (u64 used = 0; round.reads < most && round.end < last;) {
+        const Wanted* end = end_of_read(round.end, last);
+        const Range range = range_of(round.end, end, round.sectors + used);
+        used += buffer_bytes(range);
+        if (used > round_bytes(shape_.row_bytes)) break;
+        ranges[round.reads++] = range, round.end = end;
+    }
+    reader.submit_together(round.group, {ranges, size_t(round.reads)});
 }
 
 int RowTable::finish(Round& round) {
     if (int error = reader.wait(round.group)) return error;
     const u64 size = shape_.row_bytes;
-    for_each(round, [&](Wanted w, bool fresh, u64 offset, const u8* sectors) {
-        std::copy_n(sectors + offset % SECTOR, size, &batch_[w.place * size]);
-        if (!fresh) return;
-        std::copy_n(sectors + offset % SECTOR, size, cached(w.id));
-        cached_ids_[w.id % cached_ids_.size()] = w.id;
-    });
+    u8* sectors = round.sectors;
+    for (const Wanted *first = round.first, *end; first < round.end; first = end) {
+        end = end_of_read(first, round.end);
+        const Range range = range_of(first, end, sectors);
+        for (const Wanted* w = first; w < end; w++) {
+            const u8* row = sectors + range.offset % SECTOR + (w->id - first->id) * size;
+            std::copy_n(row, size, &batch_[w->place * size]);
+            std::copy_n(row, size, cached(w->id));
+            cached_ids_[w->id % cached_ids_.size()] = w->id;
+        }
+        sectors += buffer_bytes(range);
+    }
     return 0;
 }
 

@@ -67,10 +67,10 @@ static void bind_row_table(nb::module_& m) {
             "cached_rows"_a)
         .def(
             "fetch",
-            [](RowTable& table, u64 ids, size_t count, u64 delivery) {
-                table.fetch(at<u64>(ids), count, at<u8>(delivery));
+            [](RowTable& table, u64 ids, size_t count, u64 delivery, u64 largest_gap) {
+                table.fetch(at<u64>(ids), count, at<u8>(delivery), largest_gap);
             },
-            "ids"_a, "count"_a, "delivery"_a, NoGil())
+            "ids"_a, "count"_a, "delivery"_a, "largest_gap"_a, NoGil())
         .def("wait", &RowTable::wait, NoGil())
         .def(
             "decode",
@@ -78,6 +78,8 @@ static void bind_row_table(nb::module_& m) {
                 table.decode(first, count, at(out));
             },
             "first"_a, "count"_a, "out"_a, NoGil())
+        .def("seconds_until", &RowTable::seconds_until, "count"_a, NoGil())
+        .def_prop_ro("arrived", &RowTable::arrived)
         .def_prop_ro("bytes_read", [](RowTable& table) { return table.reader.bytes_read(); });
     m.def(
         "hash_ngrams",

@@ -17,6 +17,14 @@ from moe_engine.models.ngram_table import NgramTable
 from moe_engine.runner.batch import Feed
 
 CACHE_BYTES = 16 * MIB  # the rows of about 14,000 tokens of Qwen4, in IQ4_NL
+# Two rows share a read if the disk gets through their gap in the time that another read may take.
+# Disks of 0.7 and 2.7 GB/s both made about 100,000 a second. Faster ones make more.
+SMALL_READ_SECONDS = 12e-6
+LARGEST_GAP_BYTES = 32 << 10
+
+
+def largest_gap_bytes(disk_rate: float) -> int:
+    return min(int(disk_rate * SMALL_READ_SECONDS), LARGEST_GAP_BYTES)
 
 
 def ngram_ram_bytes(table: NgramTable, largest_chunk: int) -> int:
@@ -37,6 +45,7 @@ class NgramRows:
         self, table: NgramTable, paths: Sequence[Path], disk: Disk, cpu: _native.Cpu
     ) -> None:
         self._table = table
+        self._reader = disk.reader  # whose large reads show the disk's rate
         scale = 1.0
         if table.scale:
             ((_, stored),) = disk.read([(table.scale.offset, table.scale.nbytes)])
@@ -54,7 +63,7 @@ class NgramRows:
         self.pinned = Block(0, 0)  # of `delivery_bytes`, which a GPU's runner provides
         self.is_spent = True  # a prefill has taken all the rows that it fetched
         self._tokens = 0  # of the pass
-        # Rows of the chunk after it, [tokens, heads]: those wanted, and those already asked for.
+        # Rows of the next chunk, [tokens, heads]: those wanted, and those already asked for.
         self._upcoming = self._ahead = np.empty((0, table.heads), np.uint64)
 
     @property
@@ -69,10 +78,27 @@ class NgramRows:
     def bytes_read(self) -> int:
         return self._rows.bytes_read
 
+    @property
+    def arrived_tokens(self) -> int:
+        """How many of the first tokens that were last asked for have their rows."""
+        return self._rows.arrived // self._table.heads
+
+    def seconds_until(self, tokens: int) -> float:
+        """How long this many of those will still take. It waits until the disk's pace shows."""
+        return self._rows.seconds_until(tokens * self._table.heads)
+
+    def anticipate(self, feed: Feed) -> None:
+        """Starts on a chunk that will come next, perhaps shorter, unless it is being read ahead."""
+        ids = self._table.hash.rows(self._earlier(feed), feed.tokens)
+        common = min(len(ids), len(self._ahead))
+        if not common or not np.array_equal(ids[:common], self._ahead[:common]):
+            self._ahead = ids
+            self._start(ids, 0)
+
     def fetch(self, feeds: Sequence[Feed], decoding: bool) -> None:
         """Starts to read the rows of these feeds, which their sequences do not hold yet."""
         hashing = self._table.hash
-        earlier = [feed.sequence.tokens[-hashing.reach :] for feed in feeds]
+        earlier = [*map(self._earlier, feeds)]
         ids = np.concatenate([*map(hashing.rows, earlier, (feed.tokens for feed in feeds))])
         if decoding or not np.array_equal(ids, self._ahead[: len(ids)]):
             self._start(ids, self.pinned.address if decoding else 0)
@@ -97,6 +123,11 @@ class NgramRows:
             self._start(self._ahead, 0)
         return out
 
+    def _earlier(self, feed: Feed) -> list[int]:
+        return feed.sequence.tokens[-self._table.hash.reach :]
+
     def _start(self, ids: NDArray[np.uint64], delivery: int) -> None:
         ids = np.ascontiguousarray(ids)
-        self._rows.fetch(ids.ctypes.data, ids.size, delivery)
+        busy = self._reader.busy_seconds
+        gap = largest_gap_bytes(self._reader.bytes_read / busy) if busy else 0
+        self._rows.fetch(ids.ctypes.data, ids.size, delivery, gap)

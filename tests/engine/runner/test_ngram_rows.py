@@ -30,9 +30,9 @@ from moe_engine import _native
 from moe_engine.sandbox.seccomp import Refusal, restrict
 for number in (209, 206):  # io_submit, then io_setup too
     restrict([Refusal(number)])
-    cpu, ids, out = _native.Cpu(1, ""), np.arange(300, dtype="u8"), np.empty((300, 1024), "f4")
+    cpu, ids, out = _native.Cpu(1, ""), np.arange(0, 600, 2, "u8"), np.empty((300, 1024), "f4")
     table = _native.RowTable([os.fsencode(sys.argv[1])], cpu, 0, 4096, 0, 1024, 1.0, 1)
-    table.fetch(ids.ctypes.data, len(ids), 0)
+    table.fetch(ids.ctypes.data, len(ids), 0, 0)
     table.decode(0, len(ids), out.ctypes.data)
     sys.stdout.buffer.write(out.tobytes())
 """
@@ -52,10 +52,10 @@ def content(row):
     return np.random.default_rng(row).normal(size=WIDTH).astype(np.float32)
 
 
-@pytest.fixture
-def path(tmp_path):
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
     """A sparse file of 12.8 GB, in which only the rows of TOKENS are written."""
-    with (path := tmp_path / "table").open("wb") as file:
+    with (path := tmp_path_factory.mktemp("rows") / "table").open("wb") as file:
         file.truncate(ROWS.offset + ROWS.nbytes)
         for row in np.ravel(list(expected_rows(TOKENS))).tolist():
             os.pwrite(file.fileno(), content(row).tobytes(), ROWS.offset + row * ROWS.row_bytes)
@@ -106,6 +106,85 @@ def test_a_row_is_read_once(path):
         assert rows.bytes_read == needed
 
 
+def native_table(path):
+    cpu = _native.Cpu(1, "")
+    shape = ROWS.offset, ROWS.row_bytes, F32.id, WIDTH, 1.0
+    return _native.RowTable([os.fsencode(path)], cpu, *shape, 1)
+
+
+def start(table, ids, largest_gap=0):
+    ids = np.array(ids, np.uint64)
+    table.fetch(ids.ctypes.data, len(ids), 0, largest_gap)
+
+
+@pytest.mark.parametrize("largest_gap", [0, 100, 2000, 1 << 30])
+def test_rows_that_share_reads_are_right_as_they_come(tmp_path, largest_gap):
+    """The widest gap fills the longest reads, and the rounds' buffers."""
+    rng = np.random.default_rng(0)
+    stored = rng.random((50_000, WIDTH), np.float32)
+    (path := tmp_path / "table").write_bytes(bytes(ROWS.offset) + stored.tobytes())
+    ids = [*rng.integers(0, len(stored), 5000), 0, len(stored) - 1]
+    table = native_table(path)
+    start(table, ids, largest_gap)
+    found = np.empty((len(ids), WIDTH), np.float32)
+    for place, row in enumerate(found):
+        table.decode(place, 1, row.ctypes.data)
+        assert table.arrived > place
+    np.testing.assert_array_equal(found, stored[ids])
+
+
+@pytest.mark.parametrize(
+    ("largest_gap", "reads"),
+    [(1599, [(100, 1), (111, 1), (900, 1)]), (1600, [(100, 12), (900, 1)])],
+)
+def test_near_rows_share_a_read(path, largest_gap, reads):
+    table = native_table(path)
+    start(table, [111, 900, 100], largest_gap)
+    table.wait()
+    leads = sum((ROWS.offset + first * ROWS.row_bytes) % _native.SECTOR for first, _ in reads)
+    assert table.bytes_read == leads + sum(rows for _, rows in reads) * ROWS.row_bytes
+
+
+def test_gaps_are_read_through_once_the_disk_has_shown_its_rate(path, monkeypatch):
+    monkeypatch.setattr(ngram_rows, "SMALL_READ_SECONDS", 100)
+    hashing = NgramHash((1, 1), sizes=(1, 1), offsets=(0, 20), boundary=0, image=0)
+    table, disk = NgramTable(hashing, ROWS, None), Disk([path], threads=1)
+    found = []
+    for _ in range(2):
+        rows = NgramRows(table, [path], disk, _native.Cpu(1, ""))
+        fetched(rows, 0, 1)
+        found.append(rows.bytes_read)
+        list(disk.read([(0, 1 << 20)]))
+    through = ROWS.offset + 21 * ROWS.row_bytes
+    assert found == [ROWS.offset + ROWS.row_bytes + through, through]
+
+
+def test_a_batch_tells_what_is_left_and_is_given_up_for_the_next(path):
+    """It has so many reads that few are made before the next batch starts."""
+    count = 400_000
+    table = native_table(path)
+    start(table, np.arange(count) * 128)  # each at the same place in a sector
+    assert table.seconds_until(count) > 0 == table.seconds_until(table.arrived)
+    row = next(expected_rows(TOKENS))[0]
+    start(table, [row])
+    table.decode(0, 1, (found := np.empty(WIDTH, np.float32)).ctypes.data)
+    np.testing.assert_array_equal(found, content(row))
+    assert table.bytes_read < count * (ROWS.offset + ROWS.row_bytes)
+    assert (table.arrived, table.seconds_until(1)) == (1, 0)
+
+
+@pytest.mark.parametrize("anticipated", [TOKENS[:50], TOKENS[:100], TOKENS, TOKENS[1:]])
+def test_a_chunk_is_right_whatever_was_anticipated(path, anticipated, monkeypatch):
+    monkeypatch.setattr(ngram_rows, "CACHE_BYTES", 0)
+    rows = opened(path)
+    rows.anticipate(Feed(Sequence(), anticipated))
+    rows.wait()
+    assert rows.arrived_tokens == len(anticipated)
+    before = rows.bytes_read
+    np.testing.assert_array_equal(fetched(rows, 0, 100), fetched(opened(path), 0, 100))
+    assert (rows.bytes_read == before) == (anticipated[:100] == TOKENS[:100])
+
+
 @pytest.mark.parametrize("end", [150, 200, len(TOKENS)])
 def test_the_next_chunk_is_read_ahead(path, end, monkeypatch):
     """Without a cache to fall back on. A chunk longer than the one announced is read anew."""
@@ -115,6 +194,7 @@ def test_the_next_chunk_is_read_ahead(path, end, monkeypatch):
     first = np.vstack([rows.read(0, 60), rows.read(60, 40)])
     rows.wait()
     before = rows.bytes_read
+    rows.anticipate(Feed(Sequence(TOKENS[:100]), TOKENS[100:]))
     found = np.vstack([first, fetched(rows, 100, end)])
     assert (rows.bytes_read == before) == (end <= 200)
     np.testing.assert_array_equal(found, fetched(opened(path), 0, end))
@@ -129,15 +209,17 @@ def test_an_images_rows_count_as_its_token():
 @pytest.mark.slow
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the calls' numbers are x86-64's")
 def test_rows_are_right_where_the_kernel_refuses_asynchronous_reads(tmp_path):
-    rows = np.random.default_rng(0).normal(size=(300, 1024)).astype(np.float32)
+    rows = np.random.default_rng(0).normal(size=(600, 1024)).astype(np.float32)
     rows.tofile(path := tmp_path / "table")
     found = subprocess.check_output([sys.executable, "-c", REFUSED, path])
-    assert found == 2 * rows.tobytes()
+    assert found == 2 * rows[::2].tobytes()
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(9, 1 << 20), (len(TOKENS), 12_000_000_000)])
-def test_a_failed_read_is_reported_and_leaves_nothing_in_the_cache(path, tokens, size):
+def test_a_failed_read_is_reported_and_leaves_nothing_in_the_cache(tmp_path, tokens, size):
     """Many rows are read several at a time, and only some of those lie past the end."""
+    (path := tmp_path / "table").touch()
+    os.truncate(path, ROWS.offset + ROWS.nbytes)
     rows = opened(path)
     os.truncate(path, size)
     for _ in range(2):
