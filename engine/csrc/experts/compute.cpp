@@ -134,18 +134,30 @@ void ExpertCompute::compute(std::span<const Choice> choices, float* out,
         (store_.loading(choice.expert) ? late : ready).push_back({&choice, out});
         out += choice.pairs.size() * store_.layout(choice.expert).parts[2].rows;
     }
-    run(ready);
+    if (!ready.empty()) run_inward(ready), run_outward(ready);
     auto has_arrived = [&](const Work& work) { return store_.has_arrived(work.choice->expert); };
     if (meanwhile && !std::ranges::all_of(late, has_arrived)) meanwhile();
-    for (const Work& work : late) {
-        spin_until([&] { return has_arrived(work); }, READ_SPIN_SECONDS);
-        store_.await(work.choice->expert);
-        run({work});
-    }
+    std::ranges::sort(late, {}, [&](const Work& work) { return store_.turn(work.choice->expert); });
+    for (Work& work : late) run_as_it_arrives(work);
 }
 
-void ExpertCompute::run(std::vector<Work> works) {
-    if (works.empty()) return;
+// Two thirds of the arithmetic so run while the down matrix is still being read.
+void ExpertCompute::run_as_it_arrives(Work& work) {
+    const int expert = work.choice->expert;
+    spin_until([&] { return store_.has_arrived(expert, INWARD); }, READ_SPIN_SECONDS);
+    store_.await_inward(expert);
+    run_inward({&work, 1});
+    spin_until([&] { return store_.has_arrived(expert, OUTWARD); }, READ_SPIN_SECONDS);
+    store_.await(expert);
+    run_outward({&work, 1});
+}
+
+// Long slices stream better, but each thread needs several to finish with the others.
+int ExpertCompute::slice_rows(std::span<const Work> works) const {
+    return int(works.size()) < cpu_.pool.size() ? 16 : 32;
+}
+
+void ExpertCompute::run_inward(std::span<Work> works) {
     double start = now_seconds();
     gathered_.clear();
     for (Work& work : works) {
@@ -155,13 +167,12 @@ void ExpertCompute::run(std::vector<Work> works) {
             work.parts[part] = store_.matrix_in_ram(work.choice->expert, part);
         bytes += store_.cache.slot_bytes(work.choice->expert);
     }
-    const int width = works[0].parts[0].rows, hidden = works[0].parts[2].rows;
+    const int width = works[0].parts[0].rows;
     const int activation = store_.layout(works[0].choice->expert).activation;
     float* gate = at_least(gate_, gathered_.size() * width);
     float* up = at_least(up_, gathered_.size() * width);
 
-    // Long slices stream better, but each thread needs several to finish with the others.
-    const int slice = int(works.size()) < cpu_.pool.size() ? 16 : 32, slices = width / slice;
+    const int slice = slice_rows(works), slices = width / slice;
     cpu_.pool.run(works.size() * slices, [&](int task) {
         const Work& work = works[task / slices];
         int row = task % slices * slice, count = work.choice->pairs.size();
@@ -174,12 +185,17 @@ void ExpertCompute::run(std::vector<Work> works) {
             cpu_.kernels.activate_all(gate + at, up + at, slice, activation, up + at);
     });
     middle_.assign(cpu_, up, gathered_.size(), width);
+    seconds += now_seconds() - start;
+}
 
-    const int down_slice = 4 * slice, down_slices = (hidden + down_slice - 1) / down_slice;
-    cpu_.pool.run(works.size() * down_slices, [&](int task) {
-        const Work& work = works[task / down_slices];
-        int row = task % down_slices * down_slice;
-        cpu_.multiply(work.parts[2].slice(row, down_slice), middle_.inputs() + work.first,
+void ExpertCompute::run_outward(std::span<const Work> works) {
+    double start = now_seconds();
+    const int hidden = works[0].parts[2].rows;
+    const int slice = 4 * slice_rows(works), slices = (hidden + slice - 1) / slice;
+    cpu_.pool.run(works.size() * slices, [&](int task) {
+        const Work& work = works[task / slices];
+        int row = task % slices * slice;
+        cpu_.multiply(work.parts[2].slice(row, slice), middle_.inputs() + work.first,
                       work.choice->pairs.size(), work.out + row, hidden);
     });
     seconds += now_seconds() - start;

@@ -49,8 +49,8 @@ public:
     void set_input(const float* u, int rows, int hidden) { input_.assign(cpu_, u, rows, hidden); }
 
     // Writes one row of `out` for each pair, in order. The experts must be acquired and not in
-    // VRAM alone. Those that are still being read go last, and `meanwhile` is called once if it
-    // must wait for them.
+    // VRAM alone. Those that are still being read go last, each stage as it arrives, and
+    // `meanwhile` is called once if it must wait for them.
     void compute(std::span<const Choice> choices, float* out,
                  const std::function<void()>& meanwhile = {});
 
@@ -67,7 +67,10 @@ private:
         int first;  // row in `gate_` and `up_`
         Matrix parts[3];
     };
-    void run(std::vector<Work> works);
+    void run_as_it_arrives(Work& work);
+    void run_inward(std::span<Work> works);  // leaves `middle_` for `run_outward`
+    void run_outward(std::span<const Work> works);
+    int slice_rows(std::span<const Work> works) const;
 
     Cpu& cpu_;
     ExpertStore& store_;

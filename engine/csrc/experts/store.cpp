@@ -1,5 +1,6 @@
 #include "experts/store.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace moe {
@@ -9,6 +10,8 @@ static std::vector<int> pools_of(const std::vector<LayerLayout>& layers) {
     for (const LayerLayout& layer : layers) pools.push_back(layer.pool);
     return pools;
 }
+
+static Stage stage_of_part(size_t index) { return index % 3 == 2 ? OUTWARD : INWARD; }
 
 ExpertStore::ExpertStore(Reader& reader, std::vector<LayerLayout> layers,
                          const std::vector<u64>& slot_bytes, int experts_per_layer,
@@ -45,7 +48,15 @@ Matrix ExpertStore::matrix_in_ram(int expert, int index) const {
 
 bool ExpertStore::cached(int expert) const {
     if (!loading_[expert]) return has_slot(expert);
-    return has_arrived(expert) && !reads_[expert].error;
+    return has_arrived(expert) && std::ranges::none_of(reads_[expert].stages, &ReadGroup::error);
+}
+
+bool ExpertStore::has_arrived(int expert) const {
+    return has_arrived(expert, INWARD) && has_arrived(expert, OUTWARD);
+}
+
+bool ExpertStore::has_arrived(int expert, Stage stage) const {
+    return Reader::has_ended(reads_[expert].stages[stage]);
 }
 
 std::vector<u8> ExpertStore::places(int layer) const {
@@ -66,8 +77,7 @@ void ExpertStore::count_hit(int expert) {
 void ExpertStore::acquire(const std::vector<int>& experts) {
     for (int expert : experts) {
         cache.hold(expert);
-        ReadGroup& reads = reads_[expert];
-        if (ahead_[expert] == HELD && (reader_.hurry(reads) || has_arrived(expert)))
+        if (ahead_[expert] == HELD && (hurry(expert) || has_arrived(expert)))
             settle(expert);  // so one that has failed or was cancelled is read again
         end_ahead(expert);
     }
@@ -85,24 +95,48 @@ void ExpertStore::acquire(const std::vector<int>& experts) {
 
 void ExpertStore::start_read(int expert, Urgency urgency) {
     u8* slot = (u8*)address(RAM, expert).own;
-    reads_[expert] = {};
+    const std::vector<Part>& parts = layout(expert).parts;
+    Reads& reads = reads_[expert] = {{}, turns_++};
     loading_[expert] = true;
-    for (const Part& part : layout(expert).parts) {
-        u64 offset = part.file_offset + expert % experts_per_layer * part.file_stride;
-        reader_.submit(reads_[expert], offset, part.bytes, slot + part.slot_offset, urgency);
+    for (Stage stage : {INWARD, OUTWARD}) {
+        for (size_t index = 0; index < parts.size(); index++) {
+            if (stage_of_part(index) != stage) continue;
+            const Part& part = parts[index];
+            u64 offset = part.file_offset + expert % experts_per_layer * part.file_stride;
+            reader_.submit(reads.stages[stage], offset, part.bytes, slot + part.slot_offset,
+                           urgency);
+        }
     }
+}
+
+// Makes an expert's reads ahead needed, and gives their error so far.
+int ExpertStore::hurry(int expert) {
+    reads_[expert].turn = turns_++;
+    int error = 0;
+    for (ReadGroup& group : reads_[expert].stages) error = std::max(error, reader_.hurry(group));
+    return error;
+}
+
+// The later stage goes first, or the disk could start on it in between.
+void ExpertStore::cancel(int expert) {
+    for (Stage stage : {OUTWARD, INWARD}) reader_.cancel(reads_[expert].stages[stage]);
 }
 
 // Waits for an expert's reads, and forgets it if they failed.
 int ExpertStore::settle(int expert) {
     if (!loading_[expert]) return 0;
     loading_[expert] = false;
-    int error = reader_.wait(reads_[expert]);
+    int error = 0;
+    for (ReadGroup& group : reads_[expert].stages) error = std::max(error, reader_.wait(group));
     if (error) cache.drop(RAM, expert);
     return error;
 }
 
 void ExpertStore::await(int expert) { reader_.check(settle(expert)); }
+
+void ExpertStore::await_inward(int expert) {
+    if (loading_[expert] && reader_.wait(reads_[expert].stages[INWARD])) await(expert);
+}
 
 void ExpertStore::release(const std::vector<int>& experts) {
     continue_ahead();  // first, since a decode step's GPU may still be uploading from these slots
@@ -137,7 +171,7 @@ std::vector<int> ExpertStore::cancel_all_but(const std::vector<int>& experts) {
     for (int expert : experts) seen.at(expert) = true;
     for (int expert : expected_) {
         if (std::exchange(seen[expert], true)) continue;
-        if (ahead_[expert] == HELD) reader_.cancel(reads_[expert]), held.push_back(expert);
+        if (ahead_[expert] == HELD) cancel(expert), held.push_back(expert);
         else ahead_[expert] = UNEXPECTED;
     }
     return held;

@@ -31,6 +31,9 @@ struct Copy {
     Tier to;
 };
 
+// An expert is read and computed in two stages: its gate and up matrices, then its down matrix.
+enum Stage { INWARD, OUTWARD };
+
 struct Hits {
     u64 vram = 0, ram = 0, disk = 0;
 };
@@ -64,8 +67,12 @@ public:
     // Holds these experts, and starts to read those that are in neither tier.
     void acquire(const std::vector<int>& experts);
     bool loading(int expert) const { return loading_[expert]; }
-    bool has_arrived(int expert) const { return Reader::has_ended(reads_[expert]); }  // or failed
-    void await(int expert);  // throws ReadError
+    bool has_arrived(int expert) const;  // or failed
+    bool has_arrived(int expert, Stage stage) const;
+    u64 turn(int expert) const { return reads_[expert].turn; }  // the disk serves the lowest first
+    // Both throw ReadError.
+    void await(int expert);
+    void await_inward(int expert);
     void release(const std::vector<int>& experts);
 
     // Says which experts a prompt at this layer will acquire next, in order, in place of what was
@@ -88,10 +95,17 @@ public:
 private:
     enum Ahead : u8 { UNEXPECTED, EXPECTED, HELD };
 
+    struct Reads {
+        ReadGroup stages[2];
+        u64 turn = 0;
+    };
+
     bool has_slot(int expert) const {
         return cache.slot(VRAM, expert) != NO_SLOT || cache.slot(RAM, expert) != NO_SLOT;
     }
     void start_read(int expert, Urgency urgency);
+    int hurry(int expert);
+    void cancel(int expert);
     int settle(int expert);
     std::vector<int> cancel_all_but(const std::vector<int>& experts);
     void expect(std::vector<int> experts, Urgency urgency);
@@ -102,7 +116,8 @@ private:
     Reader& reader_;
     std::vector<LayerLayout> layers_;
     std::vector<std::array<std::vector<SlotAddress>, 2>> slots_;  // [pool][tier][slot]
-    std::vector<ReadGroup> reads_;
+    std::vector<Reads> reads_;                                    // by expert
+    u64 turns_ = 0;
     std::vector<char> loading_;  // by expert: its reads have started, and nobody has awaited them
     std::vector<Ahead> ahead_;   // by expert
     std::vector<int> expected_;  // as given to `read_ahead`
