@@ -13,6 +13,8 @@ from moe_engine.experts.layout import ExpertLayout
 # A chunk that needs this part of a layer's experts will need most of the next layers' too. Below
 # it, guesses would displace cached experts for little.
 SWEEPING_SHARE = 0.75
+# Before any router has run, a chunk with this many rows for the average expert is taken to sweep.
+SWEEPING_ROWS = 16
 LAYERS_AHEAD = 2  # since attention layers take longer than the others
 LEAST_LEAD = 32  # experts: two groups
 
@@ -32,6 +34,12 @@ class ReadAhead:
         self._layers = layers
         self._lead = LEAST_LEAD
         self._idle_before: float | None = None  # at the last layer, if that read for later ones
+
+    def begin(self, rows: int) -> None:
+        """Starts on the first layer's experts, if a chunk this long will need most of them."""
+        layout = self._layout
+        if rows * layout.used >= SWEEPING_ROWS * layout.per_layer:
+            self._store.read_ahead(list(range(layout.per_layer)), 0, self._lead)
 
     def advance(self, layer: int, counts: NDArray[np.intp]) -> None:
         """Takes the rows that a layer has routed to each of its experts."""

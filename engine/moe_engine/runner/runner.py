@@ -121,6 +121,7 @@ class Runner:
         try:
             with ops.scratch:
                 x, tiles = self._embed(feed)
+                self._begin_reading_ahead(x.rows)
                 x = yield from self.model.forward_in_parts(ops, x, tiles)
                 if on_logits:
                     self._score(x, on_logits)
@@ -228,6 +229,10 @@ class Runner:
 
     def _settle_moves(self) -> None:
         """Waits for the experts that are moving between tiers. A prefill needs their RAM slots."""
+
+    def _begin_reading_ahead(self, rows: int) -> None:
+        """Reads experts during a chunk's first mixer. Not on the CPU, whose scratch is about to
+        take slots of RAM."""
 
     def _decode(
         self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from moe_engine import _native
-from moe_engine.experts.read_ahead import LEAST_LEAD, ReadAhead
+from moe_engine.experts.read_ahead import LEAST_LEAD, SWEEPING_ROWS, ReadAhead
 from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw
 from standins import qwen
@@ -89,6 +89,21 @@ def test_the_next_layer_is_read_before_its_router_has_run(path, small, tuned_bac
         experts.read_ahead = lambda *_: None
         runner.prefill(Feed(runner.sequences.create(), PROMPT), expected.extend, whole)
     assert np.array_equal(rows, expected)
+
+
+def test_a_long_chunk_reads_its_first_layer_before_any_router(path, small, gpu_backend):
+    long = SWEEPING_ROWS * EXPERTS // 4
+    with running(path, gpu_backend, **small) as engine:
+        runner = engine.runner
+        store = runner.experts.store
+        for tokens, held in (long - 1, 0), (long, (SLOTS - EXPERTS) // 4):
+            chunk = Feed(runner.sequences.create(), words(tokens, 1))
+            parts = runner.prefill_in_parts(chunk, None, None)
+            assert next(parts) is None  # the first mixer's first tile
+            await_arrival(store)
+            assert store.held_ahead == held == np.count_nonzero(list(store.places(0)))
+            parts.close()
+            assert store.held_ahead == 0 and store.cache.consistent()
 
 
 def test_a_sweep_reads_again_only_what_it_borrowed(path, small, tuned_backend):

@@ -141,6 +141,10 @@ class GraphRunner(Runner):
     def _settle_moves(self) -> None:
         self._link.settle()
 
+    def _begin_reading_ahead(self, rows: int) -> None:
+        if not self._link.vram_reader:  # whose reads pass RAM by
+            self.experts.begin_reading_ahead(rows)
+
     def _decode(
         self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]
     ) -> list[int]:
