@@ -51,7 +51,8 @@ def summary(results: Record) -> Iterator[str]:
 
 def _disk_use(median: Record) -> str:
     return (
-        f"disk busy: {median['prompt_disk_busy_share']:.0%} of the prompt, "
+        f"disk busy: {median['disk_busy_share']:.0%} of the prompt and its reply; "
+        f"{median['prompt_disk_busy_share']:.0%} of the prompt, "
         f"{median['decode_disk_busy_share']:.0%} of decoding, "
         f"which read {median['disk_bytes_per_token'] / 1e6:,.0f} MB a token"
     )

@@ -38,6 +38,7 @@ def test_a_profile_that_cannot_start_does_not_lose_the_next(tiny_model, tmp_path
     assert first["ram_hit_share"] + first["disk_hit_share"] == pytest.approx(1)
     assert 20 << 20 < ours["launches"][0]["peak_unreclaimable_bytes"] < 1 << 30
     assert 0 <= first["decode_disk_busy_share"] <= 1 and "prompt_disk_busy_share" in first
+    assert 0 <= first["disk_busy_share"] <= 1
     assert "Decode" in done.stdout and "Follow-ups" in done.stdout
     assert ours["launches"][0]["status"]["engine"]["drafts"] is None
     lines = list(comparison({"profiles": results}, tiny_model("granite")))

@@ -44,6 +44,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     """Times one prefill and one stretch of decoding. The reply takes two requests, so that /status
     can be read around the timed part alone."""
     prompt = prompts.fresh(workload.prompt)
+    began = time.perf_counter()
     start = client.status()
     first = client.complete(prompt, workload.settle, workload.sampling)
     refuse_cached(first.cached_tokens, prompts)
@@ -51,6 +52,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
     before = client.status()
     timed = client.complete(prompt, workload.decode + 1, workload.sampling)
     after = client.status()
+    seconds = time.perf_counter() - began
     figures: Run = {
         "prompt_tokens": first.prompt_tokens,
         "prompt_seconds": first.first_token_seconds,
@@ -68,6 +70,7 @@ def run(client: Client, prompts: Prompts, workload: Workload) -> Run:
         figures["decode_disk_busy_share"] = decoding / (
             timed.first_token_seconds + timed.decode_seconds
         )
+        figures["disk_busy_share"] = sum(reading_seconds(start, after)) / seconds
     if workload.follow_up:
         prompt = prompts.continued(prompt, timed, workload.follow_up)
         last = client.complete(prompt, 1, workload.sampling)
