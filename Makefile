@@ -17,6 +17,11 @@ CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -lt 580 ] && echo cuda12)
 INSTALLED := $(VENV)/.installed$(CUDA_EXTRA)
 TEST_INSTALLED := $(INSTALLED)-test
 
+# An editable install remembers each module's path. It finds new files, but none that has moved, as
+# when a module becomes a package. So $(INSTALLED) lists the paths, and expires once one is gone.
+list_paths = { pwd -P; printf '%s\n' $(NATIVE_SOURCES); find engine gateway tui -name '*.py'; }
+MOVED := $(shell [ -s $(INSTALLED) ] && ! $(list_paths) | grep -qvxFf - $(INSTALLED) || echo moved)
+
 # Some tests read a card's whole memory, so with a card they take turns.
 JOBS ?= $(if $(DRIVER),0,auto)
 
@@ -29,7 +34,7 @@ requirements_of = $(BIN)/python -c 'import sys, tomllib; \
     extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
     print(*(each for name in sys.argv[1:] for each in extras[name]), sep="\n")' $(1)
 
-.PHONY: run install test-tools test test-quick lint stub prerequisites
+.PHONY: run install test-tools test test-quick lint stub prerequisites moved
 .PHONY: test-systemd test-emulated test-install test-sanitizers test-asan test-tsan fuzz
 
 run: $(INSTALLED)
@@ -113,11 +118,11 @@ lint: $(TEST_INSTALLED)
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
 
-$(INSTALLED): pyproject.toml $(NATIVE_SOURCES)
+$(INSTALLED): pyproject.toml $(NATIVE_SOURCES) $(MOVED)
 	@$(MAKE) --no-print-directory prerequisites
 	@echo "Installing into $(VENV) and compiling the CPU kernels, which takes a few minutes"
 	@$(PIP) install -q -e ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
-	@touch $@
+	@$(list_paths) >$@
 
 # The tests use torch on the CPU only, and PyPI's build brings gigabytes of CUDA libraries. So try
 # pip's local wheels and PyTorch's CPU index first.
