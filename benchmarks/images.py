@@ -7,6 +7,7 @@ First write a model and its projector:
 from __future__ import annotations
 
 import argparse
+import asyncio
 import base64
 import io
 import itertools
@@ -16,11 +17,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,15 +36,22 @@ from benchmarks.profile.profiles import PROFILES
 from benchmarks.profile.session import Record, Session, open_session
 from moe_engine.model_file.header import read_gguf
 from moe_gateway.ctl.bench.client import Client
+from moe_gateway.images.decoder import ImageDecoder
+from moe_gateway.images.limits import TokenRange
+from moe_gateway.images.pictures import ImageFile, Picture
 
 SCREEN = 1920, 1080
-RESIZED = 1344, 768  # at the default limit on tokens
+TOKENS = TokenRange(64, 1024)  # the defaults
+RESIZED = 1344, 768  # within those
 TRACE_STEPS = 3072  # prompts this far apart differ as tokens but route alike
 ENGINES = ("ours", "peer")
-STREAMED = "weights from the disk"
+ANNOUNCED = "weights from the disk, begun while the picture is decoded"
+STREAMED = "weights from the disk, begun after that"
 KEPT = "weights in memory"
 
 Encode = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
+Lap = tuple[NDArray[np.float32], float]  # the rows, and the seconds from the pixels to them
+Case = Callable[[NDArray[np.uint8]], Lap]
 
 
 def screenshot(seed: int) -> Image.Image:
@@ -54,12 +65,15 @@ def screenshot(seed: int) -> Image.Image:
     return image
 
 
-def ask_about(client: Client, image: Image.Image) -> tuple[float, int]:
-    """The seconds until the first token, and the prompt's tokens."""
+def data_url(image: Image.Image) -> str:
     file = io.BytesIO()
     image.save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}]
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def ask_about(client: Client, image: Image.Image) -> tuple[float, int]:
+    """The seconds until the first token, and the prompt's tokens."""
+    content = [{"type": "image_url", "image_url": {"url": data_url(image)}}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
     start = time.perf_counter()
     with client.open("/v1/chat/completions", body) as response:
@@ -97,8 +111,24 @@ def against_text(session: Session, record: Record) -> None:
     )
 
 
+def timed(encode: Encode, rgb: NDArray[np.uint8]) -> Lap:
+    start = time.perf_counter()
+    rows = encode(rgb)
+    return rows, time.perf_counter() - start
+
+
+def decode(url: str, on_start: Callable[[], None]) -> float:
+    """Runs the gateway's decoder, which calls `on_start` where it would tell the worker. Returns
+    the moment at which it has the pixels."""
+    supervisor = mock.Mock(set_aside=mock.AsyncMock(return_value=True), expect_image=on_start)
+    decoder = ImageDecoder(TOKENS, sandbox=True, supervisor=supervisor)
+    findings = asyncio.run(decoder.inspect([ImageFile(b"", url, url.index(",") + 1)]))
+    assert isinstance(findings[b""], Picture), findings
+    return time.perf_counter()
+
+
 @contextmanager
-def our_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
+def our_encoder(options: argparse.Namespace) -> Iterator[dict[str, Case]]:
     from tests.support.engine.driver import running
     from tests.support.engine.images import encoded
 
@@ -112,14 +142,39 @@ def our_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
         threads=profile.threads,
         multiprocessor_limit=options.multiprocessors,
     ) as engine:
-        if not engine.image_encoder:
+        encoder = engine.image_encoder
+        if not encoder:
             sys.exit(engine.notes[-1])
-        encode = partial(encoded, engine.image_encoder)
-        yield {STREAMED: encode, KEPT: partial(encode, keep=True)}
+        url = data_url(screenshot(0))
+
+        def rest() -> None:
+            """Gives the experts all memory, as idle time does, so that each lap must borrow."""
+            engine.ram.refill()
+            while engine.runner.warm():
+                pass
+
+        def announced(rgb: NDArray[np.uint8]) -> Lap:
+            """The clock starts when the picture is decoded, whatever the engine is then doing."""
+            rest()
+            has_begun = threading.Event()
+            with ThreadPoolExecutor(1) as gateway:
+                decoding = gateway.submit(decode, url, has_begun.set)
+                decoding.add_done_callback(lambda _: has_begun.set())  # it may fail first
+                has_begun.wait()
+                encoder.read_ahead()
+                start = decoding.result()
+            rows = encoded(encoder, rgb)
+            return rows, time.perf_counter() - start
+
+        def unannounced(rgb: NDArray[np.uint8], keep: bool = False) -> Lap:
+            rest()
+            return timed(partial(encoded, encoder, keep=keep), rgb)
+
+        yield {ANNOUNCED: announced, STREAMED: unannounced, KEPT: partial(unannounced, keep=True)}
 
 
 @contextmanager
-def peer_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
+def peer_encoder(options: argparse.Namespace) -> Iterator[dict[str, Case]]:
     from tests.support.references import llama_library, llama_vision
 
     profile = PROFILES[options.profile]
@@ -131,22 +186,22 @@ def peer_encoder(options: argparse.Namespace) -> Iterator[dict[str, Encode]]:
             options.mmproj, model, profile.threads, bool(profile.vram)
         ) as vision,
     ):
-        yield {KEPT: vision.rows}
+        yield {KEPT: partial(timed, vision.rows)}
 
 
 def time_encoder(options: argparse.Namespace) -> None:
     """Runs in a process of its own, and leaves its rows and its times in `options.out`."""
     rgb = np.asarray(screenshot(0).resize(RESIZED))
     medians = {}
+    rows = []
     with (our_encoder if options.engine == "ours" else peer_encoder)(options) as cases:
-        for case, encode in cases.items():
-            seconds = []
-            for _ in range(1 + options.repeats):  # the first may compile, or read the weights
-                start = time.perf_counter()
-                rows = encode(rgb)
-                seconds.append(time.perf_counter() - start)
+        for case, run in cases.items():
+            # The first may compile, or read the weights.
+            outputs, seconds = zip(*(run(rgb) for _ in range(1 + options.repeats)), strict=True)
             medians[case] = statistics.median(seconds[1:] or seconds)
-    np.savez(options.out, rows=rows, seconds=json.dumps(medians))
+            rows.append(outputs[-1])
+    assert all(np.array_equal(each, rows[0]) for each in rows), "the cases' rows differ"
+    np.savez(options.out, rows=rows[0], seconds=json.dumps(medians))
 
 
 def against_peer(session: Session, record: Record) -> None:

@@ -158,6 +158,10 @@ class Generate(WireMessage, frozen=True, kw_only=True):
     images: list[PromptImage] = []  # in order; the prompt's last token is no image's
 
 
+class ExpectImage(WireMessage, frozen=True, kw_only=True):
+    """The gateway has begun to decode an image, which the worker will probably have to encode."""
+
+
 class WantPixels(WireMessage, frozen=True, kw_only=True):
     id: int
     index: int  # in the request's `images`
@@ -394,7 +398,17 @@ class Stats(WireMessage, frozen=True, kw_only=True):
 
 
 Command = (
-    Load | Configure | SetAside | Trace | Generate | Pixels | Cancel | GetStats | GetHoldings | Drop
+    Load
+    | Configure
+    | SetAside
+    | Trace
+    | Generate
+    | ExpectImage
+    | Pixels
+    | Cancel
+    | GetStats
+    | GetHoldings
+    | Drop
 )
 Event = (
     Loading

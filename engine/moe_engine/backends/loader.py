@@ -199,7 +199,9 @@ class _Loader:
             except UserError as error:
                 return replace(engine, notes=(*engine.notes, f"images are refused: {error}"))
             identity = hash_with_evidence(b"", projector.file)
-            engine.image_encoder = ImageEncoder(projector, identity, engine.ram, ops_for(projector))
+            engine.image_encoder = ImageEncoder(
+                projector, identity, engine.ram, ops_for(projector), on_gpu=bool(engine.vram)
+            )
         return engine
 
     def _card(self) -> Gpu:

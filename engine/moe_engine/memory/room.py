@@ -17,7 +17,7 @@ class Room:
     """Asks its reclaimers in order. The scheduler's are:
 
     1. drafts, and 2. prefill scratch, which hold nothing between steps and always go whole;
-    3. the image encoder's weights, which go before any expert;
+    3. the image encoder's weights, which go before any expert unless an image is on its way;
     4. idle checkpoints, which go only for what the experts' slots cannot cover.
 
     The experts go last: the arena takes their slots when the memory is allocated.

@@ -64,7 +64,6 @@ class VisionOps(ABC):
 
     operand_bytes = 4
     tile_patches = 1024
-    copies_late = False  # it may still be copying a stage's weights when the next stage begins
 
     def __init__(self, memory: Memory, scratch: Scratch) -> None:
         self.memory = memory
@@ -116,7 +115,8 @@ class VisionOps(ABC):
 
     @contextmanager
     def fetched(self, source: int, nbytes: int) -> Iterator[int]:
-        """Gives the address at which ops that start inside this block find these bytes of RAM."""
+        """Gives the address at which ops that start inside this block find these bytes of RAM.
+        After the block, `source` may be overwritten."""
         yield source
 
     @abstractmethod

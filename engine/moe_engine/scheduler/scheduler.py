@@ -20,6 +20,7 @@ from moe_engine.protocol import (
     Configure,
     Configured,
     Drop,
+    ExpectImage,
     Generate,
     GetHoldings,
     GetStats,
@@ -32,6 +33,7 @@ from moe_engine.sampling.constraints import ConstraintsFactory
 from moe_engine.scheduler import policy
 from moe_engine.scheduler.admission import Admission
 from moe_engine.scheduler.drafts.drafter import Drafter
+from moe_engine.scheduler.head_start import HeadStart
 from moe_engine.scheduler.reconfigure import EngineReconfigurer
 from moe_engine.scheduler.states import Running
 from moe_engine.scheduler.stats import engine_stats
@@ -79,6 +81,7 @@ class Scheduler:
         )
         self._reconfigurer = EngineReconfigurer(engine, cache, room)
         self._saver = Saver(cache)
+        self._head_start = HeadStart(engine)
         self._drops: list[Drop] = []
         self._changes: list[Configure | SetAside] = []
         self._warming = True  # idle time may have expert slots to fill
@@ -97,9 +100,7 @@ class Scheduler:
         except ModelChanged as error:  # waiting requests have not begun, so the next worker can
             self.failure = str(error)
             return
-        encoder = self._engine.image_encoder
-        if encoder and not any(each.images.has_asked for each in admission.running):
-            encoder.give_way()
+        self._warming |= self._head_start.work(admission.running, bool(admission.waiting))
         self._warming |= self._vram_watch.between_steps(busy=bool(admission.running))
         admission.admit()
         self._saver.work(idle=not admission.running)
@@ -114,6 +115,8 @@ class Scheduler:
     def handle(self, command: Command) -> None:
         if isinstance(command, Generate):
             self._admission.add(command)
+        elif isinstance(command, ExpectImage):
+            self._head_start.announce()
         elif isinstance(command, Pixels):
             self._admission.add_pixels(command)
         elif isinstance(command, Cancel):
@@ -156,6 +159,8 @@ class Scheduler:
     def close(self) -> None:
         """Makes checkpoints of the requests in flight, and saves what is worth saving."""
         self._admission.close()
+        if encoder := self._engine.image_encoder:
+            encoder.free_weights()
         for drop in self._drops:
             self._cache.drop(drop.session)
         self._runner.save_learned(stopping=True)
@@ -224,6 +229,7 @@ class Scheduler:
     def _on_release(self) -> None:
         """The drafts' memory was that request's, and experts may have what it leaves."""
         self._drafter.release_memory()
+        self._head_start.end()
         self._warming = True
 
 

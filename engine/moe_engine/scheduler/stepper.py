@@ -279,7 +279,7 @@ class Stepper:
         on_device = encoder.scratch_bytes(tokens)  # which sets it up while the gateway decodes
         if images.is_waiting:
             return
-        in_ram = encoder.buffer_bytes + 4 * tokens * encoder.config.outputs
+        in_ram = encoder.lacking_bytes + 4 * tokens * encoder.config.outputs
         if self._engine.vram:
             self._room.make_room(self._engine.vram, on_device)
         else:

@@ -109,6 +109,7 @@ class ImageDecoder:
             if not await self._supervisor.set_aside(nbytes):
                 why = f"needs {format_size(nbytes)} of RAM to decode, which limits.ram lacks"
                 return Unreadable(why, "send a smaller one, or raise the limit")
+            self._supervisor.expect_image()
             try:
                 async with asyncio.timeout(IMAGE_SECONDS):
                     answer = await self._ask(file, allowance)

@@ -99,6 +99,10 @@ class Supervisor:
         if self._worker:
             self._worker.send(protocol.Pixels(id=job.request.id, index=index, rgb=rgb))
 
+    def expect_image(self) -> None:
+        if self._worker:
+            self._worker.send(protocol.ExpectImage())
+
     async def set_aside(self, nbytes: int) -> bool:
         """Has the worker leave at least this much RAM to the decoder of images, once its step has
         ended. False if it cannot. One caller at a time."""

@@ -159,7 +159,7 @@ def test_a_projector_costs_no_memory_until_it_is_used(tiny_model, projector):
 def reads(shared, monkeypatch):
     """Tells how many times the encoder's weights have been read."""
     encoder = shared.engine.image_encoder
-    monkeypatch.setattr(encoder, "_read", spy := mock.Mock(wraps=encoder._read))
+    monkeypatch.setattr(encoder._reader, "read", spy := mock.Mock(wraps=encoder._reader.read))
     return lambda: spy.call_count / len(encoder.config.stages)
 
 

@@ -174,6 +174,14 @@ def test_a_screenshot_takes_its_tokens_and_borrowed_ram(gateway):
     assert most > afterwards > 0
 
 
+def test_the_worker_is_told_of_an_image_only_when_it_is_decoded(gateway):
+    messages = [user(block(saved(noise(128, 32))))]
+    gateway.ask("/v1/messages/count_tokens", messages=messages)
+    for _ in range(2):
+        gateway.ask(MESSAGES, messages=messages, thinking=None)
+    assert len(gateway.commands("ExpectImage")) == 1
+
+
 def test_the_largest_file_and_the_thinnest_picture_fit_in_the_memory_that_they_get(gateway):
     files = saved(noise(2600, 2600), compress_level=0), saved(Image.new("RGB", (1, 65_535)))
     gateway.ask(CHAT, messages=[user(*map(image_url, files))])

@@ -1,6 +1,7 @@
 """Tiny projectors, and prompts with images for the scheduler's rig."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 from gguf import GGMLQuantizationType as Q
@@ -16,10 +17,9 @@ START, END, PAD = (
 )
 
 
-def write_projector(path, matrices=Q.F16, outputs=TINY.hidden, seed=0):
-    return write_standin(
-        path, projector.blueprint(projector.SIZES["tiny"], outputs, matrices), seed
-    )
+def write_projector(path, matrices=Q.F16, outputs=TINY.hidden, seed=0, **sizes):
+    size = replace(projector.SIZES["tiny"], **sizes)
+    return write_standin(path, projector.blueprint(size, outputs, matrices), seed)
 
 
 def picture(rows, columns, seed=0):

@@ -23,7 +23,6 @@ class CudaVisionOps(VisionOps):
 
     operand_bytes = 2
     tile_patches = 4096
-    copies_late = True
 
     def __init__(
         self,
@@ -55,13 +54,13 @@ class CudaVisionOps(VisionOps):
     @contextmanager
     def fetched(self, source: int, nbytes: int) -> Iterator[int]:
         gpu = self._gpu
-        gpu.await_event(self._arrived)  # the buffer of the stage before may now be read into
         gpu.wait(self._stream, self._landing_free)
         self._upload(self._stream, (self._landing, source, nbytes))
         gpu.record(self._stream, self._arrived)
         gpu.wait(gpu.stream, self._arrived)
         yield self._landing
         gpu.record(gpu.stream, self._landing_free)
+        gpu.await_event(self._arrived)  # the card has the stage before to compute meanwhile
 
     def patches(self, rgb: int, grid: Grid, first: int, count: int) -> Operand:
         out = self.empty_operand(count, PATCH_VALUES)
