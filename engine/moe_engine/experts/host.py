@@ -65,9 +65,10 @@ class HostExperts:
         self.tracer.sweep(layer, chosen, recent)
         self.cache.seed(recent)
 
-    def begin_reading_ahead(self, rows: int) -> None:
-        """Gives the disk work for the time before a prefill's first router."""
-        self._read_ahead.begin(rows)
+    def begin_reading_ahead(self, rows: int, waiting_seconds: float) -> None:
+        """Gives the disk work for the time before a prefill's first router, and for the time
+        that it will wait for its n-grams."""
+        self._read_ahead.begin(rows, waiting_seconds)
 
     def read_ahead(self, layer: int, counts: NDArray[np.intp]) -> None:
         """Keeps the disk busy for a prefill that has routed this many rows to each of a layer's

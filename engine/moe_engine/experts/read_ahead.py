@@ -35,10 +35,12 @@ class ReadAhead:
         self._lead = LEAST_LEAD
         self._idle_before: float | None = None  # at the last layer, if that read for later ones
 
-    def begin(self, rows: int) -> None:
-        """Starts on the first layer's experts, if a chunk this long will need most of them."""
+    def begin(self, rows: int, waiting_seconds: float) -> None:
+        """Starts on the first layer's experts, if a chunk this long will need most of them. Its
+        first layers will wait `waiting_seconds` for something else."""
         layout = self._layout
         if rows * layout.used >= SWEEPING_ROWS * layout.per_layer:
+            self._grow_lead(0, waiting_seconds)
             self._store.read_ahead(list(range(layout.per_layer)), 0, self._lead)
 
     def advance(self, layer: int, counts: NDArray[np.intp]) -> None:
@@ -49,12 +51,9 @@ class ReadAhead:
         if sweeping:
             end = min(layer + 1 + LAYERS_AHEAD, self._layers)
             expected += range((layer + 1) * per_layer, end * per_layer)
-        busy = self._reader.busy_seconds
-        idle = time.perf_counter() - busy
-        if self._idle_before is not None and busy:
-            unread_bytes = (idle - self._idle_before) * self._reader.bytes_read / busy
-            unread = round(unread_bytes / self._layout.layers[layer].slot_bytes)
-            self._lead = min(self._lead + max(unread, 0), LEAST_LEAD + LAYERS_AHEAD * per_layer)
+        idle = time.perf_counter() - self._reader.busy_seconds
+        if self._idle_before is not None:
+            self._grow_lead(layer, idle - self._idle_before)
         self._idle_before = idle if sweeping else None
         self._store.read_ahead(expected, layer, self._lead)
 
@@ -62,3 +61,10 @@ class ReadAhead:
         self._store.stop_reading_ahead()
         self._lead = LEAST_LEAD
         self._idle_before = None
+
+    def _grow_lead(self, layer: int, idle_seconds: float) -> None:
+        if busy := self._reader.busy_seconds:
+            unread_bytes = idle_seconds * self._reader.bytes_read / busy
+            unread = round(unread_bytes / self._layout.layers[layer].slot_bytes)
+            most = LEAST_LEAD + LAYERS_AHEAD * self._layout.per_layer
+            self._lead = min(self._lead + max(unread, 0), most)

@@ -5,6 +5,7 @@ from moe_engine.planning import calibration as fit
 from moe_engine.planning import work
 from moe_engine.planning.hardware import Hardware
 from moe_engine.planning.placement import Placement
+from moe_engine.runner.lead_in import LEAD_IN_DIVISOR, LEAST_CHUNK_SECONDS, is_long
 from moe_engine.runner.memory_plan import GPU_PACING
 
 
@@ -19,24 +20,37 @@ def prompt_seconds(placement: Placement, hardware: Hardware) -> dict[str, float]
     kept = max(0, device["experts"] - placement.lent["prompt scratch"])
     seconds = {"gpu" if placement.vram else "cpu": experts + rest}
     cached = kept
+    uploading = 0.0
     if placement.vram:
         cached += placement.ram["experts"]
         uploading = placement.chunks * max(0, model.experts.nbytes - kept) / rates["bus"]
         seconds["bus"] = max(0.0, uploading - experts)
 
-    first_chunk = tokens / placement.chunks  # later chunks' n-grams are read ahead
-    ngrams = work.ngram_read_bytes(model) / rates["disk"]
+    ngrams = work.chunk_ngram_seconds(model, tokens / placement.chunks, rates["disk"])
     reading = placement.chunks * max(0, model.experts.nbytes - cached) / rates["disk"]
+    wait = _first_ngrams_wait(placement, ngrams, max(uploading, reading), sum(seconds.values()))
     hidden = sum(seconds.values())
     if placement.reads_ahead:
         reading /= fit.READ_AHEAD_SHARE
     else:
         hidden -= rest
-    reading += (tokens - first_chunk) * ngrams
-    seconds["disk"] = max(0.0, reading - hidden) + first_chunk * ngrams
+    reading += (placement.chunks - 1) * ngrams  # later chunks' are read ahead
+    seconds["disk"] = max(0.0, reading - hidden) + wait
     if spilled := placement.plan.spill.nbytes:  # it crosses for each tile, while nothing computes
         seconds["bus"] += _tiles(placement) * spilled / rates["bus"]
     return seconds
+
+
+def _first_ngrams_wait(placement: Placement, ngrams: float, sweeps: float, busy: float) -> float:
+    """What the first chunk's n-grams add, if they take `ngrams` seconds to read. All chunks take
+    `sweeps` to fetch their experts, and keep the device `busy`."""
+    chunks = placement.chunks
+    sweep = max(sweeps / chunks, LEAST_CHUNK_SECONDS)
+    first = ngrams / LEAD_IN_DIVISOR
+    if not placement.vram or not is_long(placement.tokens // chunks) or ngrams - first <= sweep:
+        return ngrams
+    computed = busy / chunks / LEAD_IN_DIVISOR
+    return max(first + sweep, ngrams - computed)
 
 
 def _computing(placement: Placement, hardware: Hardware) -> tuple[float, float]:

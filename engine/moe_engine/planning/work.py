@@ -1,11 +1,13 @@
 """Counts what a model does for one token. A product is one multiplication and one addition."""
 
+import math
 from collections.abc import Iterable
 
 from moe_engine._native import LATENT_RANK, LATENT_ROTATED, LATENT_WIDTH
 from moe_engine.experts.layout import LayerExperts
 from moe_engine.models.base import Model
 from moe_engine.planning.calibration import SMALL_READ_BYTES
+from moe_engine.runner.ngram_rows import largest_gap_bytes
 
 
 def trunk_products(model: Model) -> int:
@@ -39,3 +41,15 @@ def attention_products(model: Model, position: int, expanded_for: int = 0) -> in
 def ngram_read_bytes(model: Model) -> int:
     """What its rows of the n-gram table cost of the disk's rate, if none is cached."""
     return model.ngram_table.heads * SMALL_READ_BYTES if model.ngram_table else 0
+
+
+def chunk_ngram_seconds(model: Model, tokens: float, disk_rate: float) -> float:
+    """The same for a chunk, in which a row that lies near another costs only their gap."""
+    if not (table := model.ngram_table):
+        return 0.0
+    rows = tokens * table.heads
+    mean_gap = table.rows.nbytes / rows
+    reach = largest_gap_bytes(disk_rate) / mean_gap
+    apart = math.exp(-reach)  # the share of the gaps that are too wide
+    bridged_bytes = mean_gap * (1 - apart * (1 + reach))
+    return rows * (apart * SMALL_READ_BYTES + bridged_bytes) / disk_rate

@@ -90,6 +90,13 @@ class Runner:
         on_disk = stats.vram_slots + stats.ram_slots < stats.total
         return self.pacing.largest_disk_chunk if on_disk else self.pacing.largest_chunk
 
+    def sweep_seconds(self) -> float:
+        """How long a chunk takes to fetch the experts that the device lacks."""
+        stats = self.experts.stats()
+        on_disk = max(1 - (stats.vram_slots + stats.ram_slots) / stats.total, 0)
+        seconds_per_byte = stats.disk_seconds / max(stats.disk_bytes, 1)
+        return on_disk * self.model.experts.nbytes * seconds_per_byte
+
     def next_chunk(self, sequence: Sequence, left: int, spare: int = 0) -> int:
         """Takes the pages for `left` more tokens. Returns how many of those the next prefill
         chunk has scratch for, if it leaves `spare` bytes."""

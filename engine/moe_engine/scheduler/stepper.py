@@ -17,6 +17,7 @@ from moe_engine.memory.room import Room
 from moe_engine.model_file.watch import ModelWatch
 from moe_engine.protocol import MAX_RUNNING
 from moe_engine.runner.batch import Feed
+from moe_engine.runner.lead_in import lead_in_tokens
 from moe_engine.runner.memory_plan import SMALLEST_CHUNK, chunk_scratch_bytes, even_chunk
 from moe_engine.sampling.sampler import NO_DRAW, Logits
 from moe_engine.scheduler import policy
@@ -174,7 +175,8 @@ class Stepper:
         done = running.done
         left = running.left - 1
         cut = runner.cut_tokens
-        wanted = even_chunk(left, active.largest_chunk or runner.largest_chunk(), cut)
+        largest = active.largest_chunk or runner.largest_chunk()
+        wanted = even_chunk(left, largest, cut)
         images = running.images
         index = images.next_unencoded(done)
         if index is not None and images.spans[index].start < done + wanted:
@@ -185,6 +187,10 @@ class Stepper:
             wanted = before
         if encoder := self._engine.image_encoder:
             encoder.give_way()
+        in_company = self._has_company()  # whose steps would replace the n-grams read ahead
+        ngrams = None if in_company else runner.ngrams
+        if ngrams:
+            ngrams.anticipate(Feed(sequence, active.tokens[done : done + wanted].tolist()))
         page_bytes = runner.sequences.lacking_bytes(sequence, wanted)
         self._room_for(running).make_room(runner.arena, page_bytes + scratch_for(wanted))
         least = min(wanted, runner.pacing.largest_chunk // policy.SECOND_CHUNK_DIVISOR)
@@ -192,14 +198,17 @@ class Stepper:
             running.awaits_scratch = True
             return None
         count = runner.next_chunk(sequence, wanted)
-        in_company = self._has_company()
         if in_company or count > runner.pacing.largest_chunk:  # leave room for a short request
             spare = runner.sequences.bytes_for(1) + scratch_for(SMALLEST_CHUNK)
             shorter = runner.next_chunk(sequence, wanted, spare)
             count = shorter if shorter >= least else count
+        first = lead_in_tokens(count, cut, ngrams, runner.sweep_seconds()) if ngrams else count
+        following = count if count < wanted else even_chunk(left - first, largest, cut)
+        if first < count:
+            count = runner.next_chunk(sequence, first)
         feed = replace(self._feed(running, count, scratch_for(count)), image_rows=images.rows)
-        if not in_company:  # whose steps would replace what is read for them
-            upcoming = active.tokens[done + count : done + min(2 * count, left)]
+        if ngrams:
+            upcoming = active.tokens[done + count : done + min(count + following, left)]
             feed = replace(feed, upcoming=upcoming.tolist())
         return PausedChunk(self._run_chunk(running, feed), done + count)
 

@@ -135,6 +135,16 @@ def test_the_lead_grows_by_what_an_idle_disk_could_have_read(monkeypatch):
     assert [lead(0, 1000, needed=50), lead(1, 2000, needed=50)] == [0, 0]
 
 
+@pytest.mark.parametrize(("waiting_seconds", "more"), [(0, 0), (3, 30), (999, 200)])
+def test_the_lead_starts_with_what_can_be_read_while_n_grams_are_awaited(waiting_seconds, more):
+    layout = SimpleNamespace(per_layer=100, used=8, layers=[SimpleNamespace(slot_bytes=1)] * 9)
+    store = mock.Mock()
+    ahead = ReadAhead(layout, store, SimpleNamespace(busy_seconds=1.0, bytes_read=10), 9)
+    ahead.begin(8192, waiting_seconds)
+    ahead.advance(0, np.ones(100, np.intp))
+    store.read_ahead.assert_called_with(list(range(300)), 0, LEAST_LEAD + more)
+
+
 def test_a_few_tokens_read_only_what_they_need(path, small):
     with running(path, **small) as engine:
         runner = engine.runner

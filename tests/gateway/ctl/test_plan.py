@@ -149,13 +149,35 @@ def test_the_speeds_are_near_those_that_they_were_fitted_to(
     ids=["latents", "n-grams"],
 )
 def test_the_speeds_of_other_families_are_near_the_measured_ones(
-    plan, tmp_path, blueprint, figure, measured
+    plan, tmp_path, blueprint, figure, measured, monkeypatch
 ):
+    """Qwen4's prompt was timed as one chunk, with a read for each row."""
+    monkeypatch.setattr("moe_engine.runner.ngram_rows.LARGEST_GAP_BYTES", 0)
+    monkeypatch.setattr("moe_engine.runner.lead_in.LEAST_PART_TOKENS", 8192)
     model = write_hollow(tmp_path / "model.gguf", blueprint())
     flags = *H200, "--disk-rate=2.66GB/s", "--clock=1980", "--multiprocessors=16"
     forecast = plan(*flags, model=model, limits__vram="5800M", engine__draft_tokens=0)
     model.unlink()
     assert forecast[figure] == pytest.approx(measured, rel=0.06)
+
+
+def test_a_lead_in_hides_n_grams_only_where_a_sweep_is_quick(plan, tmp_path, monkeypatch):
+    model = write_hollow(tmp_path / "model.gguf", qwen4.blueprint(qwen4.QWEN4_SIZES["full"]))
+
+    def speeds():
+        flags = *H200, "--disk-rate=2.66GB/s", "--multiprocessors=16"
+        return [
+            plan(*flags, f"--bus-rate={rate}GB/s", model=model, limits__vram="5800M")[
+                "prompt_tok_s"
+            ]
+            for rate in (55, 6)
+        ]
+
+    quick, slow = speeds()
+    monkeypatch.setattr("moe_engine.runner.lead_in.LEAST_PART_TOKENS", 8192)
+    quick_without, slow_without = speeds()
+    model.unlink()
+    assert quick > 1.1 * quick_without and slow == slow_without
 
 
 def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):

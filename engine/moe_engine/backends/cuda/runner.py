@@ -27,6 +27,7 @@ from moe_engine.ops.tensors import Tensor, Tile
 from moe_engine.protocol import EngineSettings, ExpertStats
 from moe_engine.runner.batch import Feed, build_tables, table_bytes
 from moe_engine.runner.embedding import Embeddings
+from moe_engine.runner.lead_in import is_long
 from moe_engine.runner.memory_plan import GPU_PACING, vram_headroom, vram_limit
 from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.runner import Program, Rows, Runner
@@ -83,6 +84,11 @@ class GraphRunner(Runner):
         self._workspace: list[int] = []
         self._drawn_early: list[tuple[Draw, int]] = []  # by row, of the last step
         self._step_seconds = 0.0
+
+    def sweep_seconds(self) -> float:
+        stats = self.experts.stats()
+        uploaded = max(1 - stats.vram_slots / stats.total, 0) * self.model.experts.nbytes
+        return max(super().sweep_seconds(), uploaded / self._link.service.split.bus_rate)
 
     def warm(self) -> bool:
         self._link.settle()
@@ -143,7 +149,8 @@ class GraphRunner(Runner):
 
     def _begin_reading_ahead(self, rows: int) -> None:
         if not self._link.vram_reader:  # whose reads pass RAM by
-            self.experts.begin_reading_ahead(rows)
+            waiting = self.ngrams.seconds_until(rows) if self.ngrams and is_long(rows) else 0.0
+            self.experts.begin_reading_ahead(rows, waiting)
 
     def _decode(
         self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]
