@@ -163,20 +163,17 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
 MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
     __m256i codes[4];
     for (int pair = 0; pair < 4; pair++) {
-        __m256i words[2];
-        for (int odd = 0; odd < 2; odd++) {
-            const float* x = span + 64 * pair + 32 * half + 16 * odd;
-            const __m256 a = load(x), b = load(x + 8);
-            const __m256 sign = _mm256_set1_ps(-0.0f);
-            __m256 eight = _mm256_max_ps(_mm256_andnot_ps(sign, a), _mm256_andnot_ps(sign, b));
-            __m128 four =
-                _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-            four = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            Rounding rounding = int8_rounding(_mm_max_ss(four, _mm_movehdup_ps(four))[0]);
-            out.scale[pair + 4 * odd] = rounding.scale;
-            words[odd] = _mm256_packs_epi32(_mm256_cvtps_epi32(a * rounding.inverse),
-                                            _mm256_cvtps_epi32(b * rounding.inverse));
-        }
+        const float* x = span + 64 * pair + 32 * half;
+        auto size = [=](int i) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load(x + 8 * i)); };
+        const __m256 eight =
+            _mm256_max_ps(_mm256_max_ps(size(0), size(1)), _mm256_max_ps(size(2), size(3)));
+        __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+        four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+        const Rounding rounding = int8_rounding(_mm_max_ss(four, _mm_movehdup_ps(four))[0]);
+        out.scale[pair] = out.scale[pair + 4] = rounding.scale;
+        auto rounded = [=](int i) { return _mm256_cvtps_epi32(load(x + 8 * i) * rounding.inverse); };
+        const __m256i words[2] = {_mm256_packs_epi32(rounded(0), rounded(1)),
+                                  _mm256_packs_epi32(rounded(2), rounded(3))};
         codes[pair] = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words[0], words[1]),
                                                   _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     }

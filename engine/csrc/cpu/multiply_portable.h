@@ -32,17 +32,18 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
 }
 
 MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
-    for (int g = 0; g < 16; g++) {
-        if (g / 2 % 2 != half) continue;
-        const float* x = span + g * GROUP;
+    for (int first = 2 * half; first < 16; first += 4) {
         float largest = 0;
-        for (int i = 0; i < GROUP; i++) largest = fmaxf(largest, fabsf(x[i]));
-        Rounding rounding = int8_rounding(largest);
-        int lane = lane_of(g), sum = 0;
-        for (int i = 0; i < GROUP; i++)
-            sum += ((i8*)&out.codes[i / 4][lane])[i % 4] = i8(nearest(x[i] * rounding.inverse));
-        out.scale[lane] = rounding.scale;
-        out.sum[lane] = float(sum);
+        for (int i = 0; i < 2 * GROUP; i++) largest = fmaxf(largest, fabsf(span[first * GROUP + i]));
+        const Rounding rounding = int8_rounding(largest);
+        for (int g = first; g < first + 2; g++) {
+            const float* x = span + g * GROUP;
+            int lane = lane_of(g), sum = 0;
+            for (int i = 0; i < GROUP; i++)
+                sum += ((i8*)&out.codes[i / 4][lane])[i % 4] = i8(nearest(x[i] * rounding.inverse));
+            out.scale[lane] = rounding.scale;
+            out.sum[lane] = float(sum);
+        }
     }
 }
 

@@ -2,9 +2,9 @@
 //
 // A quantised row is a series of spans of 16 groups of 16 weights, where
 //     weight = scale * (code - ZERO) - minimum.
-// Activations are rounded to int8 in the same groups. Group g of every span is added, span by
-// span, to accumulator g by `accumulate`. The 16 accumulators are then folded pairwise, across
-// the bits of g in the order of FOLD_ORDER.
+// Activations are rounded to int8, with one scale for groups 2i and 2i + 1. Group g of every span
+// is added, span by span, to accumulator g by `accumulate`. The 16 accumulators are then folded
+// pairwise, across the bits of g in the order of FOLD_ORDER.
 //
 // A float row meets unrounded activations. Product k is added by FMA to accumulator
 // k % FLOAT_LANES, and those are folded as a binary tree of neighbours.

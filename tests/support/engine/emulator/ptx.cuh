@@ -98,6 +98,7 @@ inline void prefetch(const void*) {}
 inline auto kept(auto value) { return value; }
 inline uint4 load_fresh(const uint4* p) { return *p; }
 inline void add_release(u32* counter, u32 value) { *counter += value; }
+inline u32 fetch_add_release(u32* counter, u32 value) { return (*counter += value) - value; }
 inline u32 load_acquire(const u32* counter) { return *counter; }
 inline void nap() { __builtin_trap(); }  // warps run in turn, so nothing would end the wait
 inline u32 two_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }

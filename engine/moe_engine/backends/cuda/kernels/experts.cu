@@ -22,9 +22,8 @@ extern "C" __global__ void await_plan(Link* link, Mailbox* box, u64 timeout_ns, 
     if (blockIdx.x) {
         const int i = (blockIdx.x - 1) * blockDim.x + threadIdx.x, groups = hidden / GROUP;
         const int stride = padded_groups(hidden);
-        if (i < rows * groups)
-            RoundedGroups(rounded, rows * stride)
-                .round(i / groups * stride + place_of(i % groups), u + i * GROUP);
+        RoundedGroups(rounded, rows * stride)
+            .round(i < rows * groups, i / groups * stride + place_of(i % groups), u + i * GROUP);
         return;
     }
     for (int i = threadIdx.x; 4 * i < sizeof(Progress); i += blockDim.x) ((u32*)progress)[i] = 0;
@@ -130,24 +129,13 @@ struct Activations {
     __device__ Activations(float* floats, u8* memory, int rows, int width)
         : floats(floats), rounded(memory, rows * padded_groups(width)), width(width) {}
 
-    // Writes a group of a row. Eight lanes, four apart, each have a value of both its halves.
-    __device__ void write_group(bool wanted, int row, int group, const float (&values)[2]) const {
-        float largest = fmaxf(fmaxf(0.0f, fabsf(values[0])), fabsf(values[1]));
-        for (int bit = 4; bit < 32; bit *= 2)
-            largest = fmaxf(largest, __shfl_xor_sync(WARP, largest, bit));
-        const Rounding rounding = int8_rounding(largest);
-        const int index = row * padded_groups(width) + place_of(group);
-        int sum = 0;
-        for (int half = 0; half < 2; half++) {
-            const int k = 8 * half + threadIdx.x % 32 / 4;
-            const i8 code = i8(nearest(values[half] * rounding.inverse));
-            sum += code;
-            if (!wanted) continue;
-            floats[row * width + group * GROUP + k] = values[half];
-            ((i8*)&rounded.codes[index])[k] = code;
+    // Rounds the floats of a row, by a whole warp.
+    __device__ void round(int row) const {
+        for (int first = 0; first < width / GROUP; first += 32) {
+            const int g = first + threadIdx.x % 32;
+            rounded.round(g < width / GROUP, row * padded_groups(width) + place_of(g),
+                          floats + row * width + g * GROUP);
         }
-        for (int bit = 4; bit < 32; bit *= 2) sum += __shfl_xor_sync(WARP, sum, bit);
-        if (wanted && threadIdx.x % 32 < 4) rounded.factors[index] = {rounding.scale, float(sum)};
     }
 };
 
@@ -241,7 +229,7 @@ MOE_INLINE void fetch(const Job& job, int matrix, int slice, const ExpertShapes&
 }
 
 // For all the job's pairs. The down matrix's sums go to `results`, and the activation of the other
-// two's to `middles`.
+// two's to the floats of `middles`.
 MOE_INLINE void compute_slice(const Job& job, bool down, int slice, const Activations& inputs,
                               const Activations& middles, float* results, const ExpertShapes& s) {
     const int lane = threadIdx.x % 32, count = job.count, row = slice * SLICE_ROWS + lane / 4;
@@ -260,15 +248,24 @@ MOE_INLINE void compute_slice(const Job& job, bool down, int slice, const Activa
                     sums[r] += ((const float*)(job.slot + bias))[row + 8 * r];
         }
         const int pair = lane % 2 ? pairs[1] : pairs[0];
-        const bool wanted = lane % 4 < min(PAIRS_AT_ONCE, count - done);
-        if (down) {
-            for (int r = 0; r < 2; r++)
-                if (wanted) results[pair * int(s.hidden) + row + 8 * r] = sums[r];
-        } else {
-            for (int r = 0; r < 2; r++) sums[r] = activate(gates[r], sums[r], s.activation);
-            middles.write_group(wanted, pair, slice, sums);
+        float* out = down ? results + pair * int(s.hidden) : middles.floats + pair * middles.width;
+        for (int r = 0; r < 2; r++) {
+            if (!down) sums[r] = activate(gates[r], sums[r], s.activation);
+            if (lane % 4 < min(PAIRS_AT_ONCE, count - done)) out[row + 8 * r] = sums[r];
         }
     }
+}
+
+// Counts a slice of a job's gate and up matrices as done. Two slices share a scale, so the warp that
+// ends the last one rounds them all, which counts as one more.
+MOE_INLINE void end_middle_slice(const Job& job, u32* done, const Activations& middles) {
+    const u32 slices = middles.width / SLICE_ROWS;
+    __syncwarp();
+    if (__shfl_sync(WARP, threadIdx.x % 32 ? 0 : fetch_add_release(done, 1), 0) + 1 < slices) return;
+    await_count(done, slices);
+#pragma unroll 1
+    for (int i = 0; i < job.count; i++) middles.round(job.pairs[i]);
+    report(done, 1);
 }
 
 // `results` is [pairs, hidden], and `middle` [pairs, width]. All the blocks should run at once.
@@ -305,13 +302,14 @@ extern "C" __global__ void __launch_bounds__(32 * SLICE_WARPS, 1)
         const bool cached = task.job >= upload_count;
         const int end = task.first + (task.down && cached ? down_run : 1);
         if (cached) fetch(job, task.down ? DOWN : UP, task.first, s);
-        if (task.down) await_count(&progress->slices_done[task.job], u32(s.width) / SLICE_ROWS);
+        u32* slices_done = &progress->slices_done[task.job];
+        if (task.down) await_count(slices_done, u32(s.width) / SLICE_ROWS + 1);
         if (!cached) await_count(&progress->chunks_done[task.down][task.job], chunks[task.down]);
 #pragma unroll 1
         for (int slice = task.first; slice < end; slice++) {
             if (slice + 1 < end) fetch(job, DOWN, slice + 1, s);
             compute_slice(job, task.down, slice, inputs, middles, results, s);
         }
-        if (!task.down) report(&progress->slices_done[task.job], 1);
+        if (!task.down) end_middle_slice(job, slices_done, middles);
     }
 }

@@ -5,8 +5,8 @@
 // The f32 work for each group costs more than its integer product, and the two share the ports of
 // the registers. So the design is about that:
 // - An integer sum starts from ROUNDER's bits, which makes it the float ROUNDER + sum for free.
-// - Where two groups share the weights' scale, they take three FMAs. The ROUNDERs then cancel to
-//   within half of one code times one code.
+// - Two groups share the activations' scale. Where they share the weights' too, they take one
+//   integer product and two FMAs.
 #include "addend.cuh"
 #include "int8_tiles.cuh"
 #include "launches.h"
@@ -32,6 +32,13 @@ MOE_INLINE void group_sums(float (&out)[4], uint4 start, u32 upper, u32 lower, u
     for (int i = 0; i < 4; i++) out[i] = from_bits(sums[i]);
 }
 
+// The same for a pair of groups.
+MOE_INLINE void pair_sums(float (&out)[4], uint4 start, const u32 (&x)[4], const u32* weights) {
+    int sums[4] = {int(start.x), int(start.y), int(start.z), int(start.w)};
+    multiply_add_bytes(sums, x, weights[0], weights[1]);
+    for (int i = 0; i < 4; i++) out[i] = from_bits(sums[i]);
+}
+
 // A lane's part of a value for each of the tile's lines.
 MOE_INLINE void read_own(float (&own)[PARTS][4], const float4* all) {
 #pragma unroll
@@ -49,14 +56,14 @@ MOE_INLINE const Factors* factors_of(const XTile& xs, int part, int lower) {
 
 // 16 rows of a pair of groups, as a lane needs them.
 struct Part {
-    u32 codes[4];  // by group, then by 8 rows
-    Factors factors[2];
+    u32 codes[4];       // by group, then by 8 rows
+    float2 factors[2];  // the scale and the offset, by 8 rows
 
     __device__ __forceinline__ Part(const XTile& xs, int part, int pair) {
         const u32 row = row_of_part(0) + lane() % 16;
         const uint4* own = xs.at + (2 * row + (lane() / 16 ^ row / 4 % 2));
         load_matrices(codes, (const u16*)(own + pair * XTile::PLANE + 64 * part));
-        for (int r = 0; r < 2; r++) factors[r] = factors_of(xs, part, r)[pair];
+        for (int r = 0; r < 2; r++) factors[r] = *(const float2*)(factors_of(xs, part, r) + pair);
     }
 };
 
@@ -84,18 +91,15 @@ MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, in
             // This branch also keeps the compiler from starting more products than fit registers.
             if (eighth == PARTS && !has_upper_lines) break;
             const int n = eighth / 2, h = eighth % 2;
-            float one[4], other[4];
-            group_sums(one, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
-            if (PAIRED<F>) group_sums(other, start, x.codes[2], x.codes[3], w[n][2 * h + 1]);
+            float shifted[4];
+            if (PAIRED<F>) pair_sums(shifted, start, x.codes, w[n] + 2 * h);
+            else group_sums(shifted, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const Factors& f = x.factors[i / 2];
+                const auto [scale, offset] = x.factors[i / 2];
                 const int line = 2 * h + i % 2;
-                const float dot =
-                    PAIRED<F> ? fmaf(other[i], f.scales[1], fmaf(one[i], f.scales[0], f.offset))
-                              : fmaf(one[i], f.scales[g], -ROUNDER * f.scales[g]);
                 float& sum = sums[m][n][i / 2][line];
-                sum = fmaf(scales[n][line], dot, sum);
+                sum = fmaf(scales[n][line], fmaf(shifted[i], scale, offset), sum);
             }
         }
     }
@@ -116,8 +120,7 @@ MOE_INLINE void take_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws, i
             const int g = run % 2;
             float ones[4];
             group_sums(ones, start, x.codes[2 * g], x.codes[2 * g + 1], 0x01010101);
-            for (int r = 0; r < 2; r++)
-                x_sums[m][r] = (ones[2 * r] - ROUNDER) * x.factors[r].scales[g];
+            for (int r = 0; r < 2; r++) x_sums[m][r] = (ones[2 * r] - ROUNDER) * x.factors[r].x;
         }
     }
 #pragma unroll

@@ -42,11 +42,10 @@ struct Activations {
     }
 };
 
-// Whether groups 2i and 2i + 1 have one scale and one minimum, and codes large enough for the
-// error of taking them together not to count.
+// Whether groups 2i and 2i + 1 have one scale and one minimum.
 template <class F>
-constexpr bool PAIRED = F::WEIGHTS == PAIR_DEPTH || F::ID == Q4_K::ID || F::ID == Q5_K::ID ||
-                        F::ID == IQ4_XS::ID || F::ID == IQ3_S::ID || F::ID == IQ3_XXS::ID;
+constexpr bool PAIRED = F::ID != Q2_K::ID && F::ID != Q3_K::ID && F::ID != Q6_K::ID &&
+                        F::ID != IQ2_XS::ID && F::ID != IQ2_S::ID && F::ID != IQ1_M::ID;
 template <class F>
 constexpr int RUNS = PAIRED<F> ? 2 : 4;  // of a step, each with a scale of its own
 

@@ -19,8 +19,10 @@ struct Inputs {
     // The whole block must take part.
     __device__ void round() const {
         const int groups = width / GROUP;
-        for (int i = threadIdx.x; i < count * groups; i += blockDim.x)
-            rounded().round(i, source(i / groups) + i % groups * GROUP);
+        for (int first = 0; first < count * groups; first += blockDim.x) {
+            const int i = first + threadIdx.x, t = min(i / groups, count - 1);
+            rounded().round(i < count * groups, i, source(t) + i % groups * GROUP);
+        }
         __syncthreads();
     }
 };

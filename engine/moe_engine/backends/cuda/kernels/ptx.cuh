@@ -44,6 +44,16 @@ MOE_INLINE void add_release(u32* counter, u32 value) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+// The same, which also gives what the counter held before.
+MOE_INLINE u32 fetch_add_release(u32* counter, u32 value) {
+    u32 before;
+    asm volatile("atom.release.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(value)
+                 : "memory");
+    return before;
+}
+
 MOE_INLINE u32 load_acquire(const u32* counter) {
     u32 value;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

@@ -17,8 +17,8 @@ MOE_INLINE float joined(u32 both) { return from_bits(both & 0xffff0000) + from_b
 
 // Of two groups of activations.
 struct alignas(16) Factors {
-    float scales[2];
-    float offset;  // -ROUNDER * (scales[0] + scales[1])
+    float scale;
+    float offset;  // -ROUNDER * scale
     u32 sum;       // of the 32 rounded values, split
 };
 
@@ -33,24 +33,25 @@ MOE_INLINE int steps_in(int width) { return (width + DEPTH - 1) / DEPTH; }
 // Rounds the two groups of a row that begin at k. Each of four neighbouring lanes has four values
 // of both. The whole warp must take part; a null `row` stores nothing.
 MOE_INLINE void round_pair(Rounded* row, u32 k, const float4 (&values)[2]) {
+    float largest = 0;
+    for (const float4& v : values)
+        largest = fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+    const Rounding rounding = int8_rounding(across<4>(largest, Larger{}));
+    auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
     u32 words[2];
-    float scales[2], sum = 0;
+    int own_sum = 0;
     for (int g = 0; g < 2; g++) {
         const float4 v = values[g];
-        const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-        const Rounding rounding = int8_rounding(across<4>(largest, Larger{}));
-        auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
         words[g] = byte(v.x) | byte(v.y) << 8 | byte(v.z) << 16 | byte(v.w) << 24;
-        scales[g] = from_bits(to_bits(rounding.scale) & ~3u);  // so that ROUNDER times it is exact
-        sum = fmaf(scales[g], float(__dp4a(int(words[g]), 0x01010101, 0)), sum);
+        own_sum = __dp4a(int(words[g]), 0x01010101, own_sum);
     }
-    sum = across<4>(sum, Add{});
+    const float sum = across<4>(float(own_sum), Add{});
     if (!row) return;
     Rounded& to = row[k / DEPTH];
     const int pair = k / PAIR_DEPTH % 2, member = threadIdx.x % 4;
     for (int g = 0; g < 2; g++) ((u32*)&to.codes[2 * pair + g])[member] = words[g];
-    const float offset = fmaf(-ROUNDER, scales[0], -ROUNDER * scales[1]);
-    if (member == 0) to.factors[pair] = {{scales[0], scales[1]}, offset, split(sum)};
+    const float scale = from_bits(to_bits(rounding.scale) & ~3u);  // ROUNDER times it is exact
+    if (member == 0) to.factors[pair] = {scale, -ROUNDER * scale, split(scale * sum)};
 }
 
 }  // namespace moe

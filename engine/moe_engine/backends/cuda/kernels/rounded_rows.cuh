@@ -22,14 +22,18 @@ struct RoundedGroups {
     __device__ RoundedGroups(u8* memory, int count)
         : codes((uint4*)memory), factors((float2*)(codes + count)) {}
 
-    __device__ void round(int index, const float* values) const {
-        float4 x[4];
+    // Rounds one group, if it is `wanted`. The other group of its pair is that of the lane whose
+    // number differs in the bit `apart`. The whole warp must take part.
+    __device__ void round(bool wanted, int index, const float* values, int apart = 1) const {
+        float4 x[4] = {};
         float largest = 0;
         for (int j = 0; j < 4; j++) {
-            x[j] = ((const float4*)values)[j];
+            if (wanted) x[j] = ((const float4*)values)[j];
             largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))),
                             fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
         }
+        largest = fmaxf(largest, __shfl_xor_sync(WARP, largest, apart));
+        if (!wanted) return;
         const Rounding rounding = int8_rounding(largest);
         auto byte = [&](float value) { return to_bits(value * rounding.inverse + ROUNDER); };
         auto two = [&](float low, float high) { return pick_bytes(byte(low), byte(high), 0x40); };
@@ -63,8 +67,11 @@ struct SharedRows {
     __device__ __forceinline__ void round(Source source) const {
         const u32 t = threadIdx.x % N;
         const float* values = source(t);
-        for (u32 g = threadIdx.x / N; g < width / GROUP; g += blockDim.x / N)
-            groups().round(index(t, g), values + g * GROUP);
+        const u32 count = width / GROUP;
+        for (u32 first = 0; first < count; first += blockDim.x / N) {
+            const u32 g = first + threadIdx.x / N;
+            groups().round(g < count, index(t, g), values + g * GROUP, N);
+        }
         __syncthreads();
     }
 
