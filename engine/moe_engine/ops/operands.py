@@ -14,7 +14,7 @@ from moe_engine.ops.tensors import Matrix, Tensor
 
 # Of the kernels' struct Rounded.
 STEP_VALUES = 64
-STEP_BYTES = 96
+STEP_BYTES = 80
 WIDEST_PREPARED = 8192  # `norm_to_operand` has a row in one block's registers
 
 Readers = Sequence[Matrix | SlotPart]  # the matrices that some rows are multiplied by

@@ -13,8 +13,7 @@
 
 using namespace moe;
 
-constexpr int PARTS = 4;  // of 16 rows, and of 16 lines, that a warp multiplies
-constexpr int BAND = 4;   // tiles of rows that run side by side, to share weights in a small L2
+constexpr int BAND = 4;  // tiles of rows that run side by side, to share weights in a small L2
 
 MOE_INLINE int line_of_part(int part) { return 64 * (threadIdx.x / 64) + 16 * part; }
 
@@ -50,20 +49,19 @@ MOE_INLINE void read_own(float (&own)[PARTS][4], const float4* all) {
 
 // Of both pairs, for this lane's row among the upper or the lower 8 of a part.
 MOE_INLINE const Factors* factors_of(const XTile& xs, int part, int lower) {
-    const uint4* own = xs.at + 2 * (row_of_part(0) + lane() / 4);
-    return (const Factors*)(own + 2 * XTile::PLANE + 64 * part + 16 * lower);
+    return (xs.factors + (row_of_part(0) + lane() / 4))[32 * part + 8 * lower];
 }
 
 // 16 rows of a pair of groups, as a lane needs them.
 struct Part {
-    u32 codes[4];       // by group, then by 8 rows
-    float2 factors[2];  // the scale and the offset, by 8 rows
+    u32 codes[4];     // by group, then by 8 rows
+    float scales[2];  // by 8 rows
 
     __device__ __forceinline__ Part(const XTile& xs, int part, int pair) {
         const u32 row = row_of_part(0) + lane() % 16;
-        const uint4* own = xs.at + (2 * row + (lane() / 16 ^ row / 4 % 2));
+        const uint4* own = xs.codes + (2 * row + (lane() / 16 ^ row / 4 % 2));
         load_matrices(codes, (const u16*)(own + pair * XTile::PLANE + 64 * part));
-        for (int r = 0; r < 2; r++) factors[r] = *(const float2*)(factors_of(xs, part, r) + pair);
+        for (int r = 0; r < 2; r++) scales[r] = factors_of(xs, part, r)[pair].scale;
     }
 };
 
@@ -96,10 +94,10 @@ MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, in
             else group_sums(shifted, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const auto [scale, offset] = x.factors[i / 2];
+                const float scale = x.scales[i / 2], dot = fmaf(shifted[i], scale, -ROUNDER * scale);
                 const int line = 2 * h + i % 2;
                 float& sum = sums[m][n][i / 2][line];
-                sum = fmaf(scales[n][line], fmaf(shifted[i], scale, offset), sum);
+                sum = fmaf(scales[n][line], dot, sum);
             }
         }
     }
@@ -120,7 +118,7 @@ MOE_INLINE void take_minimums(Sums& sums, const XTile& xs, const WTile<F>& ws, i
             const int g = run % 2;
             float ones[4];
             group_sums(ones, start, x.codes[2 * g], x.codes[2 * g + 1], 0x01010101);
-            for (int r = 0; r < 2; r++) x_sums[m][r] = (ones[2 * r] - ROUNDER) * x.factors[r].x;
+            for (int r = 0; r < 2; r++) x_sums[m][r] = (ones[2 * r] - ROUNDER) * x.scales[r];
         }
     }
 #pragma unroll
@@ -166,7 +164,8 @@ MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activat
     const int parts = (x.rows + 31 - 16 * int(warp() % 2)) / 32;
     const uint4 start = load_fresh(&START);
     w.start_copies(ws, 0);
-    for (int part = 0; part < PARTS; part++) x.start_copies(xs[0], 0, part);
+    x.start_factors(xs[0], 0);
+    for (int part = 0; part < PARTS; part++) x.start_codes(xs[0], 0, part);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
         finish_copies();
@@ -182,7 +181,8 @@ MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activat
 #pragma unroll
         for (int run = 0; run < RUNS<F>; run++) {
             add_products(sums, xs[step & 1], ws, run, parts, has_upper_lines, start, [&](int part) {
-                if (run == 0) x.start_copies(xs[~step & 1], next, part);
+                if (run == 0) x.start_codes(xs[~step & 1], next, part);
+                if (run == 0 && part == 0) x.start_factors(xs[~step & 1], next);
                 if (run == 1 && part == 0) w.start_copies(ws, next);
             });
             if constexpr (F::HAS_MINIMUM && !SPLIT_MINIMUMS<F>)
@@ -293,7 +293,7 @@ extern "C" __global__ void __launch_bounds__(TILE, 2)
               const float* gate, float* total, const Addend* addends, Rounded* activated, int ups,
               int activation, const __grid_constant__ Products products) {
     __shared__ XTile xs[2];
-    alignas(8) __shared__ u32 starts[TILE];
+    __shared__ u32 starts[TILE];
     __shared__ uint4 ws[W_TILE_BYTES / 16];
     const Place place(products, activated != nullptr);
     const Product& product = products.at[place.product];

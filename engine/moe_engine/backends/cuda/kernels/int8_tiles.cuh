@@ -8,37 +8,49 @@ namespace moe {
 // A block has TILE rows of activations and TILE lines of weights, as in int8_gemm.py, and a thread
 // for each line.
 constexpr int TILE = 128;
+constexpr int PARTS = 4;  // of 16 rows, and of 16 lines, that a warp multiplies
+constexpr int STEP_PIECES = sizeof(Rounded) / 16;
 
 MOE_INLINE u32 lane() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that all lanes agree, so what follows from it costs no registers.
 MOE_INLINE u32 warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// DEPTH columns of a tile's activations: the codes of the two pairs, and then their factors. To
-// spread over the banks, every second four rows swap a pair's groups, and the planes are padded.
+// DEPTH columns of a tile's activations. To spread over the banks, every second four rows swap a
+// pair's groups, and the pairs are padded.
 struct XTile {
-    static constexpr int PLANE = 2 * TILE + 2;
-    uint4 at[3 * PLANE];
+    static constexpr int PLANE = 2 * TILE + 4;
+    uint4 codes[2 * PLANE];  // by pair, row and group
+    Factors factors[TILE][2];
 };
 
 // The warps take turns at 16 rows each, so that they share a tile that is not full.
 MOE_INLINE int row_of_part(int part) { return 32 * part + 16 * (threadIdx.x / 32 % 2); }
 
+// Copies a tile's activations. Four threads have the codes of a row, and one has its factors.
 struct Activations {
-    const Rounded* x;
-    const u32* starts;  // of each row of the tile, in x
+    const uint4* x;
     int rows;
+    // In pieces of 16 bytes. Working these out in each step would cost a tenth of its instructions.
+    u32 codes_from[PARTS], factors_from, codes_to;
 
-    // The two warps that multiply a part copy half of it each. Eight threads have two rows, and six
-    // of them copy a piece of each.
-    __device__ __forceinline__ void start_copies(XTile& tile, u32 step, int part) const {
-        const u32 row = row_of_part(0) + threadIdx.x / 64 * 8 + lane() / 8 * 2, piece = lane() % 8;
-        const u32 swap = piece < 4 ? row / 4 % 2 : 0;
-        uint4* to = tile.at + (piece / 2 * XTile::PLANE + 2 * row + (piece % 2 ^ swap));
-        const Rounded* from = (const Rounded*)((const uint4*)(x + step) + piece);
-        const uint2 own = *(const uint2*)(starts + row + 32 * part);
-        if (piece < 6) start_copy(to + 64 * part, from + own.x);
-        if (piece < 6) start_copy(to + 64 * part + 2, from + own.y);
+    // `starts` has the place in x of each row of the tile.
+    __device__ __forceinline__ Activations(const Rounded* x, const u32* starts, int rows)
+        : x((const uint4*)x), rows(rows) {
+        // The two warps that multiply a part copy half of it each.
+        const u32 row = row_of_part(0) + threadIdx.x / 64 * 8 + lane() / 4, g = lane() % 4;
+        for (int part = 0; part < PARTS; part++)
+            codes_from[part] = starts[32 * part + row] * STEP_PIECES + g;
+        factors_from = starts[threadIdx.x] * STEP_PIECES + 4;
+        codes_to = kept(g / 2 * XTile::PLANE + 2 * row + (g % 2 ^ row / 4 % 2));
+    }
+
+    __device__ __forceinline__ void start_codes(XTile& tile, u32 step, int part) const {
+        start_copy(tile.codes + codes_to + 64 * part, x + step * STEP_PIECES + codes_from[part]);
+    }
+
+    __device__ __forceinline__ void start_factors(XTile& tile, u32 step) const {
+        start_copy(tile.factors[threadIdx.x], x + step * STEP_PIECES + factors_from);
     }
 };
 

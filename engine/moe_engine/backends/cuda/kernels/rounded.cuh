@@ -15,11 +15,10 @@ MOE_INLINE u32 split(float value) {
 
 MOE_INLINE float joined(u32 both) { return from_bits(both & 0xffff0000) + from_bits(both << 16); }
 
-// Of two groups of activations.
-struct alignas(16) Factors {
+// Of a pair of groups of activations.
+struct Factors {
     float scale;
-    float offset;  // -ROUNDER * scale
-    u32 sum;       // of the 32 rounded values, split
+    u32 sum;  // of the 32 rounded values, split
 };
 
 // DEPTH activations. A row's last one is filled up with zeros.
@@ -51,7 +50,7 @@ MOE_INLINE void round_pair(Rounded* row, u32 k, const float4 (&values)[2]) {
     const int pair = k / PAIR_DEPTH % 2, member = threadIdx.x % 4;
     for (int g = 0; g < 2; g++) ((u32*)&to.codes[2 * pair + g])[member] = words[g];
     const float scale = from_bits(to_bits(rounding.scale) & ~3u);  // ROUNDER times it is exact
-    if (member == 0) to.factors[pair] = {scale, -ROUNDER * scale, split(scale * sum)};
+    if (member == 0) to.factors[pair] = {scale, split(scale * sum)};
 }
 
 }  // namespace moe
