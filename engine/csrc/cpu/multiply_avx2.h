@@ -171,7 +171,9 @@ MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
         four = _mm_max_ps(four, _mm_movehl_ps(four, four));
         const Rounding rounding = int8_rounding(_mm_max_ss(four, _mm_movehdup_ps(four))[0]);
         out.scale[pair] = out.scale[pair + 4] = rounding.scale;
-        auto rounded = [=](int i) { return _mm256_cvtps_epi32(load(x + 8 * i) * rounding.inverse); };
+        auto rounded = [=](int i) {
+            return _mm256_cvtps_epi32(load(x + 8 * i) * rounding.inverse);
+        };
         const __m256i words[2] = {_mm256_packs_epi32(rounded(0), rounded(1)),
                                   _mm256_packs_epi32(rounded(2), rounded(3))};
         codes[pair] = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words[0], words[1]),

@@ -34,7 +34,8 @@ static void multiply_quantised(Matrix m, const Input* inputs, int count, float* 
 MOE_INLINE void pack_half(const float* span, int half, Packed& out) {
     for (int first = 2 * half; first < 16; first += 4) {
         float largest = 0;
-        for (int i = 0; i < 2 * GROUP; i++) largest = fmaxf(largest, fabsf(span[first * GROUP + i]));
+        for (int i = 0; i < 2 * GROUP; i++)
+            largest = fmaxf(largest, fabsf(span[first * GROUP + i]));
         const Rounding rounding = int8_rounding(largest);
         for (int g = first; g < first + 2; g++) {
             const float* x = span + g * GROUP;

@@ -32,7 +32,11 @@ std::vector<int> experts_of(std::span<const Choice> choices);
 class ExpertCompute {
 public:
     ExpertCompute(Cpu& cpu, ExpertStore& store, int used, int required)
-        : prefetcher(cpu, store, used), cpu_(cpu), store_(store), used_(used), required_(required) {}
+        : prefetcher(cpu, store, used),
+          cpu_(cpu),
+          store_(store),
+          used_(used),
+          required_(required) {}
 
     // Drops the experts that are in neither tier, unless they are among a row's `required` best.
     void skip_tail(Choices& choices, const float* weights);

@@ -125,7 +125,7 @@ private:
     Urgency ahead_urgency_ = AHEAD;
     int sweep_layer_ = NO_LAYER, most_held_ = 0;  // as given to `read_ahead`
     int borrowed_ = 0;                            // the most that this sweep has held ahead
-    std::vector<int> held_ahead_;  // how many, by pool
+    std::vector<int> held_ahead_;                 // how many, by pool
 };
 
 // Keeps experts acquired until it goes out of scope.

@@ -25,7 +25,7 @@ class Operand(NamedTuple):
     no matrix needs has the address 0."""
 
     width: int
-    rounded: int  # int8, with a scale for each group
+    rounded: int  # int8, with a scale for each pair of groups
     halves: int  # f16
     scales: int  # of the halves: an f32 for each row
 

@@ -256,12 +256,13 @@ MOE_INLINE void compute_slice(const Job& job, bool down, int slice, const Activa
     }
 }
 
-// Counts a slice of a job's gate and up matrices as done. Two slices share a scale, so the warp that
-// ends the last one rounds them all, which counts as one more.
+// Counts a slice of a job's gate and up matrices as done. Two slices share a scale, so the warp
+// that ends the last one rounds them all, which counts as one more.
 MOE_INLINE void end_middle_slice(const Job& job, u32* done, const Activations& middles) {
     const u32 slices = middles.width / SLICE_ROWS;
     __syncwarp();
-    if (__shfl_sync(WARP, threadIdx.x % 32 ? 0 : fetch_add_release(done, 1), 0) + 1 < slices) return;
+    const u32 before = threadIdx.x % 32 ? 0 : fetch_add_release(done, 1);
+    if (__shfl_sync(WARP, before, 0) + 1 < slices) return;
     await_count(done, slices);
 #pragma unroll 1
     for (int i = 0; i < job.count; i++) middles.round(job.pairs[i]);

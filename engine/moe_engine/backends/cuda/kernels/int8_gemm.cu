@@ -94,7 +94,8 @@ MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, in
             else group_sums(shifted, start, x.codes[2 * g], x.codes[2 * g + 1], w[n][2 * h + g]);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float scale = x.scales[i / 2], dot = fmaf(shifted[i], scale, -ROUNDER * scale);
+                const float scale = x.scales[i / 2];
+                const float dot = fmaf(shifted[i], scale, -ROUNDER * scale);
                 const int line = 2 * h + i % 2;
                 float& sum = sums[m][n][i / 2][line];
                 sum = fmaf(scales[n][line], dot, sum);
@@ -147,7 +148,7 @@ MOE_INLINE void take_split_minimums(Sums& sums, const XTile& xs, const WTile<F>&
     for (int m = 0; m < PARTS; m++) {
 #pragma unroll
         for (int eighth = 0; eighth < 2 * PARTS; eighth++) {
-            float(&rows)[2][4] = sums[m][eighth / 2];
+            float (&rows)[2][4] = sums[m][eighth / 2];
             const int line = eighth % 2 * 2;
             multiply_add_bfloats(rows[0] + line, rows[1] + line, x_sums[m], minimums[eighth]);
         }
@@ -221,7 +222,7 @@ MOE_INLINE void store(Sums& sums, const Destination* destinations, int rows, int
             const float* from = d.to + first + 16 * n;
             alignas(16) float rest[4] = {};
             if (ALIGNED && 16 * n < room) *(float4*)rest = *(const float4*)from;
-            float(&sum)[4] = sums[i / 2][n][i % 2];
+            float (&sum)[4] = sums[i / 2][n][i % 2];
             for (int j = 0; j < 4; j++) {
                 if (!ALIGNED && 16 * n + j < room) rest[j] = from[j];
                 sum[j] = fmaf(d.share, sum[j], rest[j]);
@@ -235,7 +236,7 @@ MOE_INLINE void store(Sums& sums, const Destination* destinations, int rows, int
         assume_global(to);
 #pragma unroll
         for (int n = 0; n < PARTS; n++) {
-            const float(&sum)[4] = sums[i / 2][n][i % 2];
+            const float (&sum)[4] = sums[i / 2][n][i % 2];
             if (ALIGNED && 16 * n < room) *(float4*)(to + 16 * n) = four(sum);
             for (int j = 0; j < 4; j++)
                 if (!ALIGNED && 16 * n + j < room) to[16 * n + j] = sum[j];

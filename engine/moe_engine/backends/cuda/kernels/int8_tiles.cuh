@@ -173,8 +173,7 @@ struct Weights {
 
     __device__ __forceinline__ void prefetch_next_span(u32 step) const {
         const u32 next = row_bytes<F>(step / 4 * SPAN + SPAN) + 64 * (step % 4);
-        if (int(lane()) < lines && next < row_bytes<F>(width))
-            prefetch(start_of(lane()) + next);
+        if (int(lane()) < lines && next < row_bytes<F>(width)) prefetch(start_of(lane()) + next);
     }
 
     // Group g of the step, in this thread's line. Past the line's end this gives the last pair
