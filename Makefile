@@ -8,7 +8,7 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-NATIVE_SOURCES := $(shell find engine/csrc engine/moe_engine/include -type f ! -name '*.pyc')
+NATIVE_SOURCES := $(shell find engine/csrc engine/moe_engine/include -type f -name '[!.]*' ! -name '*.pyc')
 
 # CUDA 13 needs NVIDIA's driver 580 or later.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
@@ -19,7 +19,7 @@ TEST_INSTALLED := $(INSTALLED)-test
 
 # An editable install remembers each module's path. It finds new files, but none that has moved, as
 # when a module becomes a package. So $(INSTALLED) lists the paths, and expires once one is gone.
-list_paths = { pwd -P; printf '%s\n' $(NATIVE_SOURCES); find engine gateway tui -name '*.py'; }
+list_paths = { pwd -P; printf '%s\n' $(NATIVE_SOURCES); find engine gateway tui -name '[!.]*.py'; }
 MOVED := $(shell [ -s $(INSTALLED) ] && ! $(list_paths) | grep -qvxFf - $(INSTALLED) || echo moved)
 
 # Some tests read a card's whole memory, so with a card they take turns.

@@ -1,5 +1,6 @@
 """`make` installs again when an editable install would be out of date, and only then."""
 
+import os
 import shutil
 import subprocess
 
@@ -18,8 +19,10 @@ FILES = [
 
 
 def installs(checkout):
+    """A `make` that runs the tests would pass on its flags, and the place of its environment."""
     command = ["make", "install", "PIP=echo pip", "MAKE=true", "DRIVER="]
-    return "pip install" in subprocess.check_output(command, cwd=checkout, text=True)
+    env = {"PATH": os.environ["PATH"]}
+    return "pip install" in subprocess.check_output(command, cwd=checkout, env=env, text=True)
 
 
 @pytest.fixture
@@ -62,4 +65,13 @@ def test_an_install_that_listed_no_paths_is_repeated_once(checkout):
 def test_a_new_or_edited_module_needs_no_install(checkout):
     for name in ("worker.py", "new.py"):
         (checkout / "engine/moe_engine" / name).write_text("pass\n")
+    assert not installs(checkout)
+
+
+@pytest.mark.parametrize("name", ["tui/moe_tui/.#cli.py", "engine/csrc/.reader.cpp.swp"])
+def test_an_editors_hidden_file_may_come_and_go(checkout, name):
+    (checkout / name).touch()
+    (checkout / ".venv/.installed").unlink()
+    assert installs(checkout)
+    (checkout / name).unlink()
     assert not installs(checkout)
