@@ -226,7 +226,10 @@ class Stepper:
             active.score(scored, rows)
             scored += len(rows)
 
-        uncached_tokens = max(len(active.request.prompt) - active.cached_tokens, running.left - 1)
+        uncached_tokens = max(
+            len(active.request.prompt) - active.cached_tokens,
+            running.length - 1 - running.lease.cached_tokens,  # more, if it was preempted
+        )
         parts = runner.prefill_in_parts(feed, score if active.scoring else None, uncached_tokens)
         is_long = count > SMALLEST_CHUNK
         scratch = runner.pauses.own_scratch() if is_long else nullcontext()

@@ -78,6 +78,19 @@ def test_the_last_one_running_is_tried_again_while_others_are_preempted(hybrid):
         r.audit()
 
 
+def test_a_reply_that_is_prefilled_again_takes_one_path_however_it_is_cut(hybrid):
+    """A GPU chooses its kernels by the length of the whole prefill."""
+    with rig(hybrid) as r:
+        reply = r.submit([1], 100)
+        r.run_until(lambda: len(reply.tokens) == 96)
+        with mock.patch.object(r.runner, "decode", side_effect=OutOfMemory("its state is lost")):
+            r.scheduler.work()
+        r.runner.largest_chunk = lambda: 32
+        r.runner.prefill_in_parts = prefill = mock.Mock(wraps=r.runner.prefill_in_parts)
+        r.finish()
+        assert [whole for (_, _, whole), _ in prefill.call_args_list] == [96, 96, 96]
+
+
 def test_cached_pages_never_starve_a_prompt(hybrid):
     with rig(hybrid) as r:
         room = chunk_scratch_bytes(r.runner.model, CPU_PACING, SMALLEST_CHUNK) + 3 * MIB
