@@ -36,6 +36,7 @@ class ExpertLink:
         vram_reader: VramReader | None = None,
     ) -> None:
         self.vram_reader = vram_reader
+        self.reads_ahead = not vram_reader  # into RAM, which that reader's reads pass by
         self._launch = launch
         self._gpu = launch.gpu
         self._host = host

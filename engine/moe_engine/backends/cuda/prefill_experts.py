@@ -164,7 +164,7 @@ class PrefillExperts:
         return chosen
 
     def _read_ahead(self, layer: int, pairs: Pairs) -> None:
-        if not self._link.vram_reader:  # whose reads pass RAM by
+        if self._link.reads_ahead:
             self._host.read_ahead(layer, pairs.counts)
 
     def _share(self, layer: int, pairs: Pairs) -> CpuShare:

@@ -148,7 +148,7 @@ class GraphRunner(Runner):
         self._link.settle()
 
     def _begin_reading_ahead(self, rows: int) -> None:
-        if not self._link.vram_reader:  # whose reads pass RAM by
+        if self._link.reads_ahead:
             waiting = self.ngrams.seconds_until(rows) if self.ngrams and is_long(rows) else 0.0
             self.experts.begin_reading_ahead(rows, waiting)
 
