@@ -82,6 +82,19 @@ def test_every_instruction_set_gives_the_same_bits(format):
                 assert np.array_equal(product(r, format, blocks, x[:rows]), expected[:rows]), name
 
 
+@pytest.mark.parametrize("decoding", [True, False])
+def test_32_activations_share_a_scale(tuned_backend, decoding):
+    """The identity matrix reads the rounded values back."""
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    blocks = gguf.quantize(127 * np.eye(96, dtype=np.float32), q8_0)
+    scales = np.repeat(np.float32([1, 8, 0.25]), 32)
+    x = np.random.default_rng(0).uniform(-9, 9, (3, 96)).astype(np.float32)
+    x[:, [0, 63, 80]] = 127
+    with rig(tuned_backend, formats=ALL) as r:
+        found = product(r, FORMATS[q8_0], blocks, x * scales, decoding)
+    np.testing.assert_allclose(found / 127, np.rint(x) * scales, rtol=1e-5)
+
+
 def any_blocks(format, count):
     """Random bytes with finite scales, so every codebook entry and sub-scale occurs."""
     kind, rng = type_of(format.id), np.random.default_rng(format.id)
