@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -27,6 +28,7 @@ class StageReader:
         self.sizes = [sum(map(_room_for, stage)) for stage in projector.stages]
         self._projector = projector
         self._watch = ModelWatch(file.paths, file.stamps)
+        self._watch_turn = threading.Lock()  # several threads read
         self._reader = _native.Reader([os.fsencode(file.path)], READ_THREADS, True)
 
     def placed(self, stage: int, address: int) -> list[tuple[TensorInfo, int]]:
@@ -48,7 +50,8 @@ class StageReader:
         except _native.ReadError as error:
             raise UserError(explain_read_error(self._projector.file.path, error)) from None
         finally:
-            self._watch.check()
+            with self._watch_turn:
+                self._watch.check()
 
 
 class WeightRing:

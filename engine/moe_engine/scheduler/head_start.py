@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from moe_engine.backends.loader import Engine
 from moe_engine.memory.arena import OutOfMemory
-from moe_engine.scheduler.states import Running
+from moe_engine.scheduler.states import Running, Waiting
 
 PATIENCE_SECONDS = 5.0  # for an announced image, which may be refused or need no encoding
 
@@ -26,20 +26,21 @@ class HeadStart:
         self._is_announced = True
 
     def end(self) -> None:
-        """Waits no longer, since the image's request may be the one that has ended."""
+        """Waits no longer for the image."""
         if self._due is not None:
             self._due = -math.inf
 
-    def work(self, running: Sequence[Running], has_line: bool) -> bool:
-        """Call it between steps. `has_line` while requests wait for admission. True if it has
-        freed RAM."""
+    def work(self, running: Sequence[Running], waiting: Sequence[Waiting]) -> bool:
+        """Call it between steps, before admission. True if it has freed RAM."""
         encoder = self._engine.image_encoder
         if not encoder:
             return False
         ram = self._engine.ram
         now = time.monotonic()
         is_announced, self._is_announced = self._is_announced, False
-        if is_announced and not has_line and ram.ceiling is None and not self._prefills(running):
+        if ram.ceiling is not None or any(not each.request.images for each in waiting):
+            self.end()  # the system is short of RAM, or a request may need it to start
+        elif is_announced and not waiting and not self._prefills(running):
             with suppress(OutOfMemory):  # the image itself may evict checkpoints; a guess may not
                 encoder.read_ahead(encoder.is_worth_keeping(following=0, other_bytes=0))
                 self._due = now + PATIENCE_SECONDS

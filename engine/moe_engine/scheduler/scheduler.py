@@ -100,7 +100,7 @@ class Scheduler:
         except ModelChanged as error:  # waiting requests have not begun, so the next worker can
             self.failure = str(error)
             return
-        self._warming |= self._head_start.work(admission.running, bool(admission.waiting))
+        self._warming |= self._head_start.work(admission.running, admission.waiting)
         self._warming |= self._vram_watch.between_steps(busy=bool(admission.running))
         admission.admit()
         self._saver.work(idle=not admission.running)
@@ -229,7 +229,7 @@ class Scheduler:
     def _on_release(self) -> None:
         """The drafts' memory was that request's, and experts may have what it leaves."""
         self._drafter.release_memory()
-        self._head_start.end()
+        self._head_start.end()  # the announced image may have been that request's
         self._warming = True
 
 

@@ -1,13 +1,19 @@
 """The ring through which the image encoder's weights pass."""
 
 import random
+import threading
+import time
 from concurrent.futures import wait
 
 import numpy as np
 import pytest
 
 from moe_engine.memory.base import Block
-from moe_engine.runner.image_weights import WeightRing, ring_places
+from moe_engine.memory.host import HostMemory
+from moe_engine.model_file.header import read_gguf
+from moe_engine.model_file.projector import read_projector
+from moe_engine.model_file.watch import ModelWatch
+from moe_engine.runner.image_weights import StageReader, WeightRing, ring_places
 from tests.support.engine.driver import running
 from tests.support.engine.images import encoded, picture, write_projector
 
@@ -52,6 +58,25 @@ def test_no_stage_is_overwritten_before_its_release(nbytes):
         assert stages.memory[address : address + size].tolist() == [stage] * size
         ring.release(before=stage + 1)
     ring.close()
+
+
+def test_the_readers_take_turns_to_look_for_a_write(tiny_model, tmp_path, monkeypatch):
+    """After a change of name or mode that asks a poll object, which refuses a second thread."""
+    projector = read_projector(write_projector(tmp_path / "mmproj.gguf"), read_gguf(tiny_model()))
+    reader = StageReader(projector)
+    inside = threading.Lock()
+
+    def check(_):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.02)
+        inside.release()
+
+    monkeypatch.setattr(ModelWatch, "check", check)
+    memory = HostMemory()
+    ring = WeightRing(reader, memory.allocate(sum(reader.sizes)))
+    wait(ring._reads)
+    ring.close()
+    assert not ring.has_failed
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from moe_engine.errors import UserError
 from moe_engine.runner import image_encoder
 from moe_engine.scheduler import head_start
 from tests.support.engine.images import Viewer, picture, write_projector
-from tests.support.engine.scheduler_rig import rig, words
+from tests.support.engine.scheduler_rig import MIB, rig, words
 
 pytestmark = pytest.mark.slow
 
@@ -153,3 +153,22 @@ def test_nothing_is_read_ahead_while_ram_is_short(r, read):
     announce(r)
     ram.reserve("other", -taken)
     assert not read.called
+
+
+def test_the_ram_comes_back_at_once_when_the_system_runs_short(r):
+    ram = r.engine.ram
+    announce(r)
+    ram.squeeze(ram.use["experts"])
+    r.scheduler.work()
+    ram.squeeze(None)
+
+
+def test_the_weights_keep_no_completion_out(r, monkeypatch):
+    ram = r.engine.ram
+    monkeypatch.setattr(r.engine.image_encoder, "_ring_bytes", 16 * MIB)  # room for a request
+    announce(r)
+    ram.reserve("other", taken := ram.available_bytes)
+    reply = r.submit([1], keystroke=True)
+    r.finish()
+    ram.reserve("other", -taken)
+    assert reply.end.reason == "length", reply.end
