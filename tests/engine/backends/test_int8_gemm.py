@@ -23,8 +23,7 @@ from tests.support.engine.products import (
 pytestmark = pytest.mark.slow
 
 QUANTISED = [name for name, format in NAMED.items() if format.block_weights > 1]
-# Where two groups share a scale, their sum is off by up to half a code times a code.
-PAIRED_SUMS = 1e-3
+TOLERANCE = 1e-4  # the tensor cores take minimums to 16 bits, which costs up to a seventh of this
 
 
 @pytest.fixture(scope="module", params=GPUS)
@@ -43,8 +42,7 @@ def cpu():
 def test_int8_products_round_as_the_cpu_does(gpu, cpu, name):
     x = activations(19, odd_width(name))
     found, expected = (products(r, Phase.PREFILL, name, x, 37) for r in (gpu, cpu))
-    errors = list(map(relative_error, found, expected))
-    assert np.median(errors) < PAIRED_SUMS and np.max(errors) < 3 * PAIRED_SUMS
+    assert max(map(relative_error, found, expected)) < TOLERANCE
 
 
 def test_a_row_of_an_int8_product_is_the_same_in_any_place(gpu, cpu):
