@@ -18,9 +18,9 @@ from moe_engine.runner.batch import Feed
 
 CACHE_BYTES = 16 * MIB  # the rows of about 14,000 tokens of Qwen4, in IQ4_NL
 # Two rows share a read if the disk gets through their gap in the time that another read may take.
-# Disks of 0.7 and 2.7 GB/s both made about 100,000 a second. Faster ones make more.
-SMALL_READ_SECONDS = 12e-6
-LARGEST_GAP_BYTES = 32 << 10
+# A disk of 4 GB/s made 170,000 a second. Gaps of 16 KiB then saved a tenth, and wider ones no more.
+SMALL_READ_SECONDS = 6e-6
+LARGEST_GAP_BYTES = 16 << 10
 
 
 def largest_gap_bytes(disk_rate: float) -> int:
