@@ -69,7 +69,7 @@ struct Part {
 // a part's loads have started.
 template <class F, class Loaded>
 MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, int run, int parts,
-                             bool has_upper_lines, uint4 start, Loaded loaded) {
+                             uint4 start, Loaded loaded) {
     const int pair = PAIRED<F> ? run : run / 2, g = PAIRED<F> ? 0 : run % 2;
     const u32 place = line_of_part(0) + (lane() % 8 ^ lane() / 16 * 12);
     const uint4* own = ws.codes[lane() / 8 % 2] + place;
@@ -79,15 +79,15 @@ MOE_INLINE void add_products(Sums& sums, const XTile& xs, const WTile<F>& ws, in
         load_matrices(w[n], (const u16*)(own + 2 * TILE * pair + 16 * n));
     float scales[PARTS][4];
     read_own(scales, ws.scales[run]);
+    Part next(xs, 0, pair);
 #pragma unroll
     for (int m = 0; m < PARTS; m++) {
         if (m && m >= parts) break;
-        const Part x(xs, m, pair);
+        const Part x = next;
+        if (m + 1 < PARTS) next = Part(xs, m + 1, pair);  // the compiler loads past no branch
         loaded(m);
 #pragma unroll
         for (int eighth = 0; eighth < 2 * PARTS; eighth++) {
-            // This branch also keeps the compiler from starting more products than fit registers.
-            if (eighth == PARTS && !has_upper_lines) break;
             const int n = eighth / 2, h = eighth % 2;
             float shifted[4];
             if (PAIRED<F>) pair_sums(shifted, start, x.codes, w[n] + 2 * h);
@@ -160,7 +160,7 @@ MOE_INLINE void take_split_minimums(Sums& sums, const XTile& xs, const WTile<F>&
 // once, they cost up to an eighth of the speed.
 template <class F>
 MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activations& x,
-                         const Weights<F>& w, bool has_upper_lines) {
+                         const Weights<F>& w) {
     const int steps = steps_in(w.width);
     const int parts = (x.rows + 31 - 16 * int(warp() % 2)) / 32;
     const uint4 start = load_fresh(&START);
@@ -181,7 +181,7 @@ MOE_INLINE void multiply(Sums& sums, XTile (&xs)[2], WTile<F>& ws, const Activat
         if constexpr (SPLIT_MINIMUMS<F>) take_split_minimums(sums, xs[step & 1], ws);
 #pragma unroll
         for (int run = 0; run < RUNS<F>; run++) {
-            add_products(sums, xs[step & 1], ws, run, parts, has_upper_lines, start, [&](int part) {
+            add_products(sums, xs[step & 1], ws, run, parts, start, [&](int part) {
                 if (run == 0) x.start_codes(xs[~step & 1], next, part);
                 if (run == 0 && part == 0) x.start_factors(xs[~step & 1], next);
                 if (run == 1 && part == 0) w.start_copies(ws, next);
@@ -327,8 +327,7 @@ extern "C" __global__ void __launch_bounds__(TILE, 2)
             const u8* first = matrix_of(own).weights + u64(output) * row_bytes<F>(width);
             assume_global(first);
             const Weights<F> weights = {first, u32(width), outputs - output};
-            const bool has_upper_lines = output_of(own | 1) < outputs;
-            multiply(sums, xs, *(WTile<F>*)ws, {x, starts, rows}, weights, has_upper_lines);
+            multiply(sums, xs, *(WTile<F>*)ws, {x, starts, rows}, weights);
         }
     });
 
