@@ -32,11 +32,12 @@ VRAM_SHARE = 0.85  # of the memory's rate
 LAYER_SECONDS = 68e-6  # a layer's small kernels, and its round trip to the host
 STEP_SECONDS = 0.3e-3  # the host's work between two steps
 # Prompts
-INT8_PRODUCTS = 430.0  # with weights
+INT8_PRODUCTS = 660.0  # with weights
 F16_PRODUCTS = 390.0  # in attention
 PROMPT_STATE_BYTES = 250.0  # of recurrent state, for each token
 ROW_VALUES = 0.22  # of the residual in each layer: norms, rounding and sums
-TILE_SECONDS = 1.4e-3  # for each layer and tile
+STREAM_VALUES = 0.13  # of gated streams, in each layer; on Qwen4's, with its sparse attention
+TILE_SECONDS = 1.0e-3  # for each layer and tile
 # Assumed: what the kernels can get of tensor cores that are slower than the H200's.
 TENSOR_SHARE = 0.7
 
@@ -47,7 +48,7 @@ READ_AHEAD_SHARE = 0.81  # of the disk's rate, while a prompt reads ahead
 CPU_SHARE = 0.53  # of the RAM's rate, when threads go through one small matrix after another
 # Fitted to one EPYC core.
 CPU_PRODUCTS_PER_BYTE = 2.5  # in prompts, for each byte a second of the RAM's rate
-# A row of the n-gram table costs this much of the disk's rate. One of 2.7 GB/s read 106,000 rows.
+# A row of the n-gram table costs this much of the disk's rate. One of 4 GB/s read 170,000 a second.
 SMALL_READ_BYTES = 24 << 10
 
 # Drafts, all assumed.

@@ -68,6 +68,7 @@ def _computing(placement: Placement, hardware: Hardware) -> tuple[float, float]:
     int8, f16 = card.prompt_rates()
     layers = len(model.layers)
     clocks = model.recurrent_bytes / fit.PROMPT_STATE_BYTES + layers * model.hidden / fit.ROW_VALUES
+    clocks += work.stream_values(model) / fit.STREAM_VALUES
     rest = trunk / int8 + attention / f16 + tokens * clocks / card.clocks
     return routed / int8, rest + layers * _tiles(placement) * fit.TILE_SECONDS
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from moe_engine._native import LATENT_RANK, LATENT_ROTATED, LATENT_WIDTH
 from moe_engine.experts.layout import LayerExperts
 from moe_engine.models.base import Model
+from moe_engine.models.streams import Streams
 from moe_engine.planning.calibration import SMALL_READ_BYTES
 from moe_engine.runner.ngram_rows import largest_gap_bytes
 
@@ -36,6 +37,13 @@ def attention_products(model: Model, position: int, expanded_for: int = 0) -> in
         products += 2 * spec.heads * LATENT_RANK * spec.seen(position)
         products += spec.index_products(position)
     return products
+
+
+def stream_values(model: Model) -> int:
+    """The values of Qwen4's residual streams, over all layers."""
+    if not isinstance(model.residual, Streams):
+        return 0
+    return len(model.layers) * model.residual.spec.count * model.hidden
 
 
 def ngram_read_bytes(model: Model) -> int:

@@ -20,6 +20,8 @@ LLAMA_CPP_ALONE = ("deepseek41", "deepseek41_f32")  # transformers lacks the arc
 def as_llama_cpp_allows(assert_close, variant):
     if assert_close is assert_exact and variant == "gemma_f32":
         return functools.partial(assert_exact, most=F16_GELU)
+    if variant == "other_types":  # llama.cpp is itself 0.045 from transformers here, and we 0.025
+        return functools.partial(assert_close, median=0.06)
     return assert_close
 
 

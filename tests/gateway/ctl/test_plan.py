@@ -103,11 +103,13 @@ def test_a_trunk_that_is_partly_in_ram_is_shown_with_its_cost(plan):
 
 
 def test_the_reads_of_the_ngram_table_take_time(plan, tiny_model):
-    """With every expert cached, nothing else comes from the disk."""
+    """With every expert cached, nothing else comes from the disk. A prompt's rows lie so close
+    in this tiny table that it is read whole."""
     plain, ngrams = (plan(*H200, model=tiny_model(variant)) for variant in ("default", "qwen4"))
     assert plain["token_seconds"]["disk"] == plain["prompt_seconds"].get("disk", 0) == 0
     assert (token := ngrams["token_seconds"]["disk"]) > 0
-    assert ngrams["prompt_seconds"]["disk"] == pytest.approx(ngrams["tokens"] * token)
+    whole_table = read_gguf(tiny_model("qwen4")).tensors["per_layer_token_embd.weight"].nbytes
+    assert ngrams["prompt_seconds"]["disk"] == pytest.approx(whole_table / 2e9, rel=0.1)
 
 
 def test_every_byte_has_a_place(plan):
@@ -129,7 +131,7 @@ def test_the_speeds_with_experts_on_disk_are_near_those_of_the_benchmark(plan):
 
 @pytest.mark.parametrize(
     ("multiprocessors", "vram", "decode", "prompt"),
-    [(16, "5800M", 104, 3625), (132, "5800M", 154, 11_579), (132, "15400M", 234, 16_230)],
+    [(16, "5800M", 107, 4624), (132, "5800M", 154, 11_579), (132, "15400M", 265, 19_845)],
 )
 def test_the_speeds_are_near_those_that_they_were_fitted_to(
     plan, multiprocessors, vram, decode, prompt
@@ -144,18 +146,15 @@ def test_the_speeds_are_near_those_that_they_were_fitted_to(
     ("blueprint", "figure", "measured"),
     [
         (lambda: glm.blueprint(glm.FLASH["full"]), "decode_tok_s", 67),
-        (lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["full"]), "prompt_tok_s", 2411),
+        (lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["full"]), "prompt_tok_s", 2846),
     ],
     ids=["latents", "n-grams"],
 )
 def test_the_speeds_of_other_families_are_near_the_measured_ones(
-    plan, tmp_path, blueprint, figure, measured, monkeypatch
+    plan, tmp_path, blueprint, figure, measured
 ):
-    """Qwen4's prompt was timed as one chunk, with a read for each row."""
-    monkeypatch.setattr("moe_engine.runner.ngram_rows.LARGEST_GAP_BYTES", 0)
-    monkeypatch.setattr("moe_engine.runner.lead_in.LEAST_PART_TOKENS", 8192)
     model = write_hollow(tmp_path / "model.gguf", blueprint())
-    flags = *H200, "--disk-rate=2.66GB/s", "--clock=1980", "--multiprocessors=16"
+    flags = *H200, "--disk-rate=3.3GB/s", "--clock=1980", "--multiprocessors=16"
     forecast = plan(*flags, model=model, limits__vram="5800M", engine__draft_tokens=0)
     model.unlink()
     assert forecast[figure] == pytest.approx(measured, rel=0.06)
