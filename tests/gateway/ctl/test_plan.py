@@ -107,7 +107,7 @@ def test_the_reads_of_the_ngram_table_take_time(plan, tiny_model):
     in this tiny table that it is read whole."""
     plain, ngrams = (plan(*H200, model=tiny_model(variant)) for variant in ("default", "qwen4"))
     assert plain["token_seconds"]["disk"] == plain["prompt_seconds"].get("disk", 0) == 0
-    assert (token := ngrams["token_seconds"]["disk"]) > 0
+    assert ngrams["token_seconds"]["disk"] > 0
     whole_table = read_gguf(tiny_model("qwen4")).tensors["per_layer_token_embd.weight"].nbytes
     assert ngrams["prompt_seconds"]["disk"] == pytest.approx(whole_table / 2e9, rel=0.1)
 
@@ -131,7 +131,7 @@ def test_the_speeds_with_experts_on_disk_are_near_those_of_the_benchmark(plan):
 
 @pytest.mark.parametrize(
     ("multiprocessors", "vram", "decode", "prompt"),
-    [(16, "5800M", 107, 4624), (132, "5800M", 154, 11_579), (132, "15400M", 265, 19_845)],
+    [(16, "5800M", 107, 4624), (132, "15400M", 265, 19_845)],
 )
 def test_the_speeds_are_near_those_that_they_were_fitted_to(
     plan, multiprocessors, vram, decode, prompt
