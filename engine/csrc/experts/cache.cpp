@@ -10,6 +10,8 @@ namespace moe {
 constexpr double HALF_LIFE = 8;
 // From 32 to 48 the fewest experts are read, on those traces and on a trained model's routing.
 constexpr double WORTH_HALF_LIFE = 32;
+constexpr int SMALL_PART = 4;       // of the experts; a larger cache gains little by heat
+constexpr int STEPS_PER_TRIAL = 4;  // each takes 0.2 ms for 10,000 experts
 // A promotion must be twice as hot as what it replaces, or it would not repay its bus time.
 constexpr double PROMOTION_MARGIN = 1;
 constexpr int MOST_WRITTEN_BACK = 64;  // each costs a RAM slot
@@ -93,7 +95,23 @@ void ExpertCache::update(int expert, Change change) {
     pool.at[place(expert)].insert(std::move(node));
 }
 
-void ExpertCache::next_step() { step_++; }
+bool ExpertCache::is_small() const {
+    const size_t slots = slot_count(VRAM) + slot_count(RAM);
+    return slots && slots * SMALL_PART < entries_.size();
+}
+
+void ExpertCache::next_step() {
+    step_++;
+    if (step_ % STEPS_PER_TRIAL || !is_small()) return trial_.end();
+    std::vector<double> heats, worths;
+    for (const Entry& e : entries_) heats.push_back(e.heat), worths.push_back(e.worth);
+    trial_.begin(std::move(heats), std::move(worths), slot_count(VRAM) + slot_count(RAM));
+}
+
+void ExpertCache::touch(int expert) {
+    trial_.note_use(entries_[expert].heat, entries_[expert].worth);
+    add_uses(expert, 1, 1);
+}
 
 static double log2_of_sum(double a, double b) {
     return std::max(a, b) + log2(1 + exp2(-fabs(a - b)));
@@ -179,6 +197,8 @@ int ExpertCache::victim(Tier tier, const Pool& pool, int passed) const {
     if (tier == RAM) {
         int expert = spare_copy(pool);
         if (expert == NONE) expert = least_worth(pool, passed);
+        if (expert == NONE && trial_.favours_heat() && is_small())
+            expert = coldest(pool.at[ONLY_RAM]);
         if (expert == NONE) expert = least_worth(pool, layers_);
         return expert != NONE ? expert : hottest(pool.at[BOTH]);
     }

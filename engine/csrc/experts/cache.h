@@ -7,13 +7,14 @@
 // take their slot at once.
 //
 // RAM holds the experts of many more steps than VRAM does, so it evicts by worth: the same count,
-// with a slower decay.
+// with a slower decay. Where few experts are cached, it evicts by heat if that has done better.
 #pragma once
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "exact.h"
+#include "experts/count_trial.h"
 
 namespace moe {
 
@@ -44,7 +45,7 @@ public:
     std::vector<u8> places(int layer) const;  // by expert, with bit 1 << tier set where it is
 
     void next_step();
-    void touch(int expert) { add_uses(expert, 1, 1); }
+    void touch(int expert);
     // Counts the experts of a prompt's last tokens, the latest first, as if a step had chosen each.
     void seed(const std::vector<std::vector<int>>& recent);
 
@@ -96,6 +97,7 @@ private:
         double cold_line = -INFINITY;  // VRAM's experts up to this heat keep a copy in RAM
     };
 
+    bool is_small() const;
     double unused_heat(int expert) const;
     // How many of a pool's experts may be held in RAM beside the working set: for reading ahead,
     // and for anything else.
@@ -120,6 +122,7 @@ private:
     std::vector<Pool> pools_;
     std::vector<Ranking> by_worth_;  // of each layer's experts that are only in RAM
     std::vector<Move> moves_;
+    CountTrial trial_;
     int layers_, per_layer_, working_slots_;
     u64 step_ = 0;
 };

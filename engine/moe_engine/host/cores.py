@@ -41,6 +41,11 @@ def find_cores(devices: Path = DEVICES) -> Cores:
     return Cores(len(is_efficient) - efficiency, efficiency)
 
 
+def leaves_a_cpu(threads: int | None) -> bool:
+    """Whether a logical CPU is free beside so many threads. None is one for each core."""
+    return (threads or find_cores().worth_a_thread) < len(os.sched_getaffinity(0))
+
+
 def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text().strip()

@@ -137,6 +137,35 @@ def test_ram_keeps_what_was_used_often_over_what_was_used_once_more_lately():
     assert 0 in s.cached()
 
 
+def by_topic(chance, step):
+    """Every twelve steps turn to other experts."""
+    return chance.sample(random.Random(step // 12).sample(range(TOTAL), 40), 16)
+
+
+def by_habit(chance, step):
+    """Each expert is as likely at every step."""
+    return sorted(set(chance.choices(range(TOTAL), [1 / (9 + e) for e in range(TOTAL)], k=16)))
+
+
+@pytest.mark.parametrize(
+    ("routing", "slots", "keeps_the_old"),
+    [(by_habit, 40, True), (by_topic, 40, False), (by_topic, TOTAL // 4, True)],
+)
+def test_a_small_ram_evicts_by_the_count_that_has_foretold_more(routing, slots, keeps_the_old):
+    s = Simulation(0, slots)
+    chance = random.Random(0)
+    for step in range(601):
+        s.cache.next_step()
+        s.use(routing(chance, step) if step < 200 else [])
+    for _ in range(8):
+        s.use([0])
+    for _ in range(40):
+        s.cache.next_step()
+    for expert in range(1, 2 * slots):
+        s.use([expert])
+    assert (0 in s.cached()) == keeps_the_old
+
+
 def test_a_prompts_end_counts_as_steps_would():
     decoded, seeded = Simulation(0, 30), Simulation(0, 30)
     tokens = [uniformly(step, TOTAL)() for step in range(12)]

@@ -41,7 +41,8 @@ def small(path):
     """Settings under which experts are on disk."""
     with running(path) as engine:
         (pool,) = engine.runner.model.experts.pools
-    return {"experts_ram": SLOTS * pool.slot_bytes, "experts_vram": 0, "context": 1024}
+    ram = SLOTS * pool.slot_bytes
+    return {"experts_ram": ram, "experts_vram": 0, "context": 1024, "threads": 1}
 
 
 def await_arrival(store):
@@ -290,7 +291,8 @@ def test_guesses_follow_a_router_that_has_a_norm_to_itself(tiny_model, tmp_path)
             data *= rng.lognormal(0, 1.5, data.shape)
             data[0] = 0
 
-    with running(edited(tiny_model("gemma"), uneven_norms, tmp_path), experts_ram=0) as engine:
+    path = edited(tiny_model("gemma"), uneven_norms, tmp_path)
+    with running(path, experts_ram=0, threads=1) as engine:
         runner = engine.runner
         prefetcher = runner.experts.compute.prefetcher
         make_guesses_right(runner)
@@ -322,6 +324,12 @@ def test_the_plan_counts_the_routers_only_where_experts_are_on_disk(path, small)
         assert engine.ram.use["prefetch"] == engine.plan.ram_needs["prefetch"]
     with running(path) as engine:
         assert "prefetch" not in engine.plan.ram_needs | engine.ram.use
+        assert not engine.runner.experts.compute.prefetcher.depth
+
+
+def test_the_cpu_does_not_prefetch_while_its_threads_take_every_core(path, small):
+    with running(path, **small | {"threads": len(os.sched_getaffinity(0))}) as engine:
+        assert "prefetch" not in engine.ram.use
         assert not engine.runner.experts.compute.prefetcher.depth
 
 
