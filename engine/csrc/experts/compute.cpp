@@ -11,8 +11,6 @@ namespace moe {
 
 constexpr int WAVE_EXPERTS = 16;  // computed together, while the next wave is read
 constexpr int WAVE_PAIRS = 512;   // bounds the buffers, unless one expert has more
-// About one expert's read. Waking from a sleep would add some 30 us to each miss.
-constexpr double READ_SPIN_SECONDS = 0.002;
 
 template <class T>
 static T* at_least(std::vector<T>& buffer, size_t size) {
@@ -144,10 +142,10 @@ void ExpertCompute::compute(std::span<const Choice> choices, float* out,
 // Two thirds of the arithmetic so run while the down matrix is still being read.
 void ExpertCompute::run_as_it_arrives(Work& work) {
     const int expert = work.choice->expert;
-    spin_until([&] { return store_.has_arrived(expert, INWARD); }, READ_SPIN_SECONDS);
+    spin_until([&] { return store_.has_arrived(expert, INWARD); }, read_spin_seconds);
     store_.await_inward(expert);
     run_inward({&work, 1});
-    spin_until([&] { return store_.has_arrived(expert, OUTWARD); }, READ_SPIN_SECONDS);
+    spin_until([&] { return store_.has_arrived(expert, OUTWARD); }, read_spin_seconds);
     store_.await(expert);
     run_outward({&work, 1});
 }

@@ -59,6 +59,9 @@ public:
                  const std::function<void()>& meanwhile = {});
 
     Prefetcher prefetcher;
+    // Before it sleeps for a read. Spinning cost the CPU back end 6%, whose reads need its cores.
+    double read_spin_seconds = 0;
+
     double seconds = 0;  // spent computing, without the waits for the disk
     u64 bytes = 0;       // of the experts computed in that time
     u64 decode_bytes = 0, skipped = 0;

@@ -4,6 +4,9 @@
 
 namespace moe {
 
+// About one expert's read. Waking from a sleep would add some 30 us to each miss.
+constexpr double READ_SPIN_SECONDS = 0.002;
+
 static u32 read_ticket(const u32& ticket) { return __atomic_load_n(&ticket, __ATOMIC_ACQUIRE); }
 static void write_ticket(u32& ticket, u32 value) {
     __atomic_store_n(&ticket, value, __ATOMIC_RELEASE);
@@ -18,7 +21,9 @@ ExpertService::ExpertService(Cpu& cpu, ExpertStore& store, ExpertCompute& comput
       box_(*mailbox),
       used_(used),
       timeout_seconds_(timeout_seconds),
-      thread_([this] { work(); }) {}
+      thread_([this] { work(); }) {
+    compute.read_spin_seconds = READ_SPIN_SECONDS;
+}
 
 ExpertService::~ExpertService() {
     state_ = STOPPING;
