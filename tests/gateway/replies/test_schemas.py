@@ -8,7 +8,10 @@ import jsonschema
 import pytest
 
 from moe_engine.errors import UserError
+from moe_gateway.conversation import ToolSpec
 from moe_gateway.replies import check_schema
+from moe_gateway.replies.formats.gemma import declarations
+from moe_gateway.replies.formats.harmony import signatures
 from moe_gateway.replies.schemas.parameters import Parameters
 from moe_gateway.replies.schemas.tools import usable_schema
 from moe_gateway.replies.schemas.validation import Validator
@@ -189,3 +192,14 @@ def test_mending_reaches_definitions_and_leaves_names_alone():
 def test_invalid_and_enormous_schemas_are_refused_in_one_line(schema):
     with pytest.raises(UserError, match=r"^tools\[0\] .*JSON Schema[^\n]*$"):
         check_schema(schema, "tools[0]")
+
+
+@pytest.mark.parametrize("legible", [declarations.legible, signatures.legible])
+@pytest.mark.parametrize("junk", [7, "text", [], [[]], [7], {"a": 7}])
+def test_a_faulty_definition_does_not_keep_a_tool_from_the_prompt(legible, junk):
+    keywords = "required properties allOf anyOf oneOf enum type items prefixItems description $ref"
+    for keyword in keywords.split():
+        where = {"type": "object", "properties": {"after": {"type": "string"}}, keyword: junk}
+        given = {"properties": {"where": {"$ref": "#/$defs/Where"}}, "$defs": {"Where": where}}
+        tool = ToolSpec("find", "", usable_schema(given, "find"))
+        assert "where" in legible(tool).parameters["properties"]

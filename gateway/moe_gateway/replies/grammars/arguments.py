@@ -10,7 +10,13 @@ from moe_gateway.replies.grammars.lark import Rules, quoted, slashed
 from moe_gateway.replies.grammars.raw_text import RawText
 from moe_gateway.replies.grammars.reply import unless_strict
 from moe_gateway.replies.grammars.trials import GrammarTooLarge
-from moe_gateway.replies.schemas.keywords import ALL_TYPES, Schema, listed, type_name
+from moe_gateway.replies.schemas.keywords import (
+    ALL_TYPES,
+    Schema,
+    listed,
+    type_name,
+    valid_keywords,
+)
 from moe_gateway.replies.schemas.parameters import Parameters
 from moe_gateway.replies.schemas.patterns import MAX_PATTERN_CHARS
 from moe_gateway.replies.schemas.references import References
@@ -21,7 +27,6 @@ from moe_gateway.replies.schemas.relaxation import (
     literal_chars,
     pattern_sources,
     regular_pattern,
-    valid_keywords,
 )
 from moe_gateway.replies.schemas.tools import Tool
 

@@ -53,6 +53,10 @@ def malformed(keyword: str, value: object) -> str | None:
     return None if fits(value) else description
 
 
+def valid_keywords(schema: Schema) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if not malformed(keyword, value)}
+
+
 def _is_schema(value: object) -> bool:
     return isinstance(value, dict | bool)
 

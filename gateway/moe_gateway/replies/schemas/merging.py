@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from moe_gateway.replies.schemas.keywords import Schema, listed
+from moe_gateway.replies.schemas.keywords import Schema, listed, valid_keywords
 from moe_gateway.replies.schemas.references import References
 
 _MAX_DEPTH = 30
@@ -21,12 +21,13 @@ class Merger:
         """The schema joined with what it refers to, and with the parts of its `allOf`."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return {}
-        parts = list(schema.get("allOf", ()))
+        valid = valid_keywords(schema)  # a tool is not refused for faults in its definitions
+        parts = list(valid.get("allOf", ()))
         if isinstance(target := self._references.target(schema), dict):
             self._copies[id(target)] += 1
             name = {"$name": schema["$ref"].rpartition("/")[2].strip("#") or "object"}
             parts += [target] if self._copies[id(target)] <= _MAX_COPIES else [name]
-        own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
+        own = {key: value for key, value in valid.items() if key not in ("$ref", "allOf")}
         joined: Schema = {}
         properties: Schema = {}
         required: list[str] = []

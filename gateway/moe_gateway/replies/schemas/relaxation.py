@@ -9,7 +9,7 @@ from collections.abc import Callable, Set
 from contextlib import suppress
 from typing import Any
 
-from moe_gateway.replies.schemas.keywords import REFERENCES, Schema, malformed
+from moe_gateway.replies.schemas.keywords import REFERENCES, Schema, valid_keywords
 from moe_gateway.replies.schemas.patterns import (
     MAX_PATTERN_CHARS,
     MAX_UNROLLED,
@@ -54,10 +54,6 @@ def pattern_sources(given: Schema) -> dict[str, str]:
     if given.get("format") in FORMAT_PATTERNS:
         sources["format"] = FORMAT_PATTERNS[given["format"]]
     return sources
-
-
-def valid_keywords(schema: Schema) -> Schema:
-    return {keyword: value for keyword, value in schema.items() if not malformed(keyword, value)}
 
 
 def literal_chars(value: object) -> int:
