@@ -31,6 +31,12 @@ def unpack(name, folder):
             path.touch()
 
 
+def most_error(kv_type):
+    """Of resumed logits against cold ones. Those releases rounded activations in other groups,
+    which moves some codes of a coarse KV type and costs up to 0.05. Another past costs over 0.2."""
+    return 0.08 if kv_type in ("q4_0", "tq3") else 0.03
+
+
 @pytest.fixture(params=["version-1", "version-2"])
 def stored(request, tmp_path):
     unpack(request.param, tmp_path)
@@ -52,7 +58,7 @@ def test_pages_and_states_mean_what_they_meant(stored, backend, kv_type, drafts)
     with rig(stored / "model.gguf", kv_type=kv_type) as r:
         _, expected = r.first_logits([*PROMPT, 5])
     assert resumed.cached == len(PROMPT)
-    assert relative_error(logits, expected) < 0.03
+    assert relative_error(logits, expected) < most_error(kv_type)
 
 
 def test_a_conversation_goes_on(stored):
@@ -102,7 +108,7 @@ def test_pages_that_hold_windows_still_resume_at_any_token(paged, kv_type, share
         resumed, logits = r.first_logits(prompt)
         cold, expected = r.first_logits(prompt, scope="another key")
     assert (resumed.cached, cold.cached) == (shared, 0)
-    assert relative_error(logits, expected) < 0.03
+    assert relative_error(logits, expected) < most_error(kv_type)
 
 
 def test_such_a_conversation_goes_on_in_todays_layout(paged):

@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -152,4 +153,5 @@ def logprobs(request, token):
 
 
 if __name__ == "__main__":
-    ScriptedWorker(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))).run()
+    with suppress(ConnectionError):  # the gateway has closed its end with an event unread
+        ScriptedWorker(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))).run()
