@@ -7,7 +7,6 @@ First write a model and its projector:
 from __future__ import annotations
 
 import argparse
-import asyncio
 import base64
 import io
 import itertools
@@ -24,7 +23,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,13 +34,9 @@ from benchmarks.profile.profiles import PROFILES
 from benchmarks.profile.session import Record, Session, open_session
 from moe_engine.model_file.header import read_gguf
 from moe_gateway.ctl.bench.client import Client
-from moe_gateway.images.decoder import ImageDecoder
-from moe_gateway.images.limits import TokenRange
-from moe_gateway.images.pictures import ImageFile, Picture
 
 SCREEN = 1920, 1080
-TOKENS = TokenRange(64, 1024)  # the defaults
-RESIZED = 1344, 768  # within those
+RESIZED = 1344, 768  # at the default limit on tokens
 TRACE_STEPS = 3072  # prompts this far apart differ as tokens but route alike
 ENGINES = ("ours", "peer")
 ANNOUNCED = "weights from the disk, begun while the picture is decoded"
@@ -117,20 +111,11 @@ def timed(encode: Encode, rgb: NDArray[np.uint8]) -> Lap:
     return rows, time.perf_counter() - start
 
 
-def decode(url: str, on_start: Callable[[], None]) -> float:
-    """Runs the gateway's decoder, which calls `on_start` where it would tell the worker. Returns
-    the moment at which it has the pixels."""
-    supervisor = mock.Mock(set_aside=mock.AsyncMock(return_value=True), expect_image=on_start)
-    decoder = ImageDecoder(TOKENS, sandbox=True, supervisor=supervisor)
-    findings = asyncio.run(decoder.inspect([ImageFile(b"", url, url.index(",") + 1)]))
-    assert isinstance(findings[b""], Picture), findings
-    return time.perf_counter()
-
-
 @contextmanager
 def our_encoder(options: argparse.Namespace) -> Iterator[dict[str, Case]]:
     from tests.support.engine.driver import running
     from tests.support.engine.images import encoded
+    from tests.support.gateway.lone_decoder import decode
 
     profile = PROFILES[options.profile]
     with running(
