@@ -31,7 +31,7 @@ nanobind_add_module(_native NOMINSIZE thread_pool.cpp reader.cpp merges.cpp
                     bindings/entry_ops.cpp cpu/entry_ops.cpp
                     bindings/experts.cpp bindings/merges.cpp
                     experts/cache.cpp experts/compute.cpp experts/prefetch.cpp experts/store.cpp
-                    experts/service.cpp)
+                    experts/early_uploads.cpp experts/service.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 add_dependencies(_native codebooks)
 

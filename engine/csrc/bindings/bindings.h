@@ -1,6 +1,7 @@
 // The parts of moe_engine._native. Buffers cross as addresses, which Python owns and has checked.
 #pragma once
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>

@@ -205,6 +205,11 @@ static void bind_compute(nb::module_& m) {
 
 static void bind_service(nb::module_& m) {
     nb::exception<StallError>(m, "StallError");
+    nb::class_<EarlyUploads>(m, "EarlyUploads")
+        .def_rw("least_part", &EarlyUploads::least_part)
+        .def_ro("count", &EarlyUploads::count)
+        .def_ro("right", &EarlyUploads::right)
+        .def_ro("nbytes", &EarlyUploads::bytes);
     nb::class_<ExpertService>(m, "ExpertService")
         .def(
             "__init__",
@@ -215,9 +220,17 @@ static void bind_service(nb::module_& m) {
             },
             "cpu"_a, "store"_a, "compute"_a, "mailbox"_a, "used"_a, "upload_share"_a,
             "timeout_seconds"_a, nb::keep_alive<1, 4>())
-        .def("begin", &ExpertService::begin, "rows"_a, "layers"_a)
+        .def("begin", &ExpertService::begin, "rows"_a, "layers"_a, "may_upload_early"_a)
+        .def(
+            "await_copy",
+            [](ExpertService& service) -> std::optional<CopyTuple> {
+                const std::optional<Copy> copy = service.await_copy();
+                return copy ? std::optional(as_tuple(*copy)) : std::nullopt;
+            },
+            NoGil(), "The next early upload, once the last has ended. None when the step has.")
         .def("finish", &ExpertService::finish, NoGil())
         .def_ro("split", &ExpertService::split)
+        .def_ro("early", &ExpertService::early)
         .def_ro("uploads", &ExpertService::uploads)
         .def_ro("bus_bytes", &ExpertService::bus_bytes)
         .def_ro("bus_seconds", &ExpertService::bus_seconds);

@@ -71,6 +71,10 @@ int ExpertCache::cached_count(Tier tier) const {
     return count;
 }
 
+bool ExpertCache::has_room_for_all(Tier tier) const {
+    return std::ranges::all_of(pools_, [&](const Pool& p) { return p.slots[tier] >= p.experts; });
+}
+
 ExpertCache::Place ExpertCache::place(int expert) const {
     return Place((slot(VRAM, expert) != NO_SLOT) | (slot(RAM, expert) != NO_SLOT) << 1);
 }

@@ -42,6 +42,7 @@ public:
     u64 slot_bytes(int expert) const { return pools_[pool_of(expert)].slot_bytes; }
     int slot_count(Tier tier) const;
     int cached_count(Tier tier) const;
+    bool has_room_for_all(Tier tier) const;
     std::vector<u8> places(int layer) const;  // by expert, with bit 1 << tier set where it is
 
     void next_step();

@@ -93,7 +93,7 @@ void ExpertCompute::add_experts(int layer, float* x, const float* u, int rows, c
         auto next = take_wave(left);
         auto next_lease = std::make_unique<Lease>(store_, experts_of(next));
         if (decoding && next.empty()) {  // all that was guessed for this layer has been acquired
-            prefetcher.note_input(u, rows, hidden);
+            prefetcher.note_input(layer, u, rows, hidden);
             prefetcher.guess_after(layer, experts_of(choices_.all));
         }
         std::span<const int> pairs(wave.front().pairs.begin(), wave.back().pairs.end());

@@ -16,18 +16,18 @@ void Prefetcher::set_router(int layer, Matrix weights, Scoring scoring) {
     routers_.at(layer) = Router{weights, scoring};
 }
 
-void Prefetcher::note_input(const float* u, int rows, int hidden) {
+void Prefetcher::note_input(int layer, const float* u, int rows, int hidden) {
     if (!depth) return;
+    steps_ += layer == 0;
     input_.assign(u, u + rows * hidden);
     rows_ = rows;
 }
 
 void Prefetcher::guess_after(int layer, const std::vector<int>& chosen) {
     if (!depth || store_.is_sweeping()) return;
-    steps_ += layer == 0;
     judge(layer, chosen);
     if (layer + 1 >= int(routers_.size())) return store_.stop_reading_ahead();  // the step ends
-    std::vector<int> experts = guess(layer);
+    std::vector<int> experts = guess(RAM, layer, depth);
     for (int expert : experts)
         if (!std::ranges::count(open_, expert)) open_.push_back(expert);
     // An earlier guess that this layer does not repeat stays only if it has been read.
@@ -36,6 +36,10 @@ void Prefetcher::guess_after(int layer, const std::vector<int>& chosen) {
             experts.push_back(expert);
     if (right_share_ < LEAST_RIGHT_SHARE) experts.clear();
     store_.read_guesses(std::move(experts));
+}
+
+std::vector<int> Prefetcher::guess_uploads(int layer) {
+    return guess(VRAM, layer, std::min(depth, 1));
 }
 
 void Prefetcher::judge(int layer, const std::vector<int>& chosen) {
@@ -49,14 +53,15 @@ void Prefetcher::judge(int layer, const std::vector<int>& chosen) {
     std::erase_if(open_, is_due);
 }
 
-// The experts on disk that the layers after this one would choose, the nearest layer's first.
-std::vector<int> Prefetcher::guess(int layer) {
+// What the layers after this one would choose and the tier lacks, the nearest layer's first.
+std::vector<int> Prefetcher::guess(Tier tier, int layer, int layers_ahead) {
     const int each = rows_ * store_.experts_per_layer;
-    logits_.resize(depth * each);
+    logits_.resize(layers_ahead * each);
     std::vector<int> layers, experts;
     std::vector<CpuProduct> products;
-    for (int next = layer + 1; next <= layer + depth && next < int(routers_.size()); next++) {
-        if (!routers_[next] || !lacks_experts(next)) continue;
+    const int end = std::min<int>(layer + 1 + layers_ahead, routers_.size());
+    for (int next = layer + 1; next < end; next++) {
+        if (!routers_[next] || !lacks_experts(tier, next)) continue;
         products.push_back({routers_[next]->weights, &logits_[layers.size() * each]});
         layers.push_back(next);
     }
@@ -65,8 +70,8 @@ std::vector<int> Prefetcher::guess(int layer) {
     cpu_.linear(input_.data(), rows_, products);
     for (size_t i = 0; i < layers.size(); i++) {
         const int distance = layers[i] - layer;
-        std::vector<int> found = missing_choices(layers[i], products[i].out, distance);
-        if (is_spoiling()) found = spoiled(found, distance);
+        std::vector<int> found = missing_choices(tier, layers[i], products[i].out, distance);
+        if (is_spoiling()) found = spoiled(tier, found, distance);
         experts.insert(experts.end(), found.begin(), found.end());
     }
     return experts;
@@ -80,16 +85,23 @@ void Prefetcher::undo_norm_weights(int layer) {
         for (size_t i = 0; i < hidden; i++) input_[row + i] *= found->second[i];
 }
 
-bool Prefetcher::lacks_experts(int layer) const {
+// Whether the tier lacks it, and the one below has it.
+bool Prefetcher::is_missing(Tier tier, int expert) const {
+    if (tier == RAM) return store_.is_missing(expert);
+    return store_.cache.slot(VRAM, expert) == NO_SLOT && store_.cached(expert);
+}
+
+bool Prefetcher::lacks_experts(Tier tier, int layer) const {
     const int count = store_.experts_per_layer;
     for (int expert = layer * count; expert < (layer + 1) * count; expert++)
-        if (store_.is_missing(expert)) return true;
+        if (is_missing(tier, expert)) return true;
     return false;
 }
 
 // The likeliest come first. Each further layer leaves out another eighth of a row's choices: on the
 // trained starter, those would be right less than a third of the time.
-std::vector<int> Prefetcher::missing_choices(int layer, const float* logits, int distance) const {
+std::vector<int> Prefetcher::missing_choices(Tier tier, int layer, const float* logits,
+                                             int distance) const {
     const int count = store_.experts_per_layer;
     const int best = is_spoiling() ? used_ : std::max(used_ - (distance - 1) * used_ / 8, 1);
     std::vector<int> chosen(rows_ * best), order(chosen.size()), experts;
@@ -100,7 +112,7 @@ std::vector<int> Prefetcher::missing_choices(int layer, const float* logits, int
     std::ranges::sort(order, [&](int a, int b) { return weights[a] > weights[b]; });
     for (int pair : order) {
         const int expert = layer * count + chosen[pair];
-        if (store_.is_missing(expert) && !std::ranges::count(experts, expert))
+        if (is_missing(tier, expert) && !std::ranges::count(experts, expert))
             experts.push_back(expert);
     }
     return experts;
@@ -108,7 +120,8 @@ std::vector<int> Prefetcher::missing_choices(int layer, const float* logits, int
 
 // An expert has the same luck all through a step, so that three tries do not find more than one.
 // As on the trained starter, each further layer finds a fifth fewer, with as many wrong ones.
-std::vector<int> Prefetcher::spoiled(const std::vector<int>& experts, int distance) const {
+std::vector<int> Prefetcher::spoiled(Tier tier, const std::vector<int>& experts,
+                                     int distance) const {
     const int count = store_.experts_per_layer;
     std::vector<int> result;
     for (int expert : experts) {
@@ -121,7 +134,7 @@ std::vector<int> Prefetcher::spoiled(const std::vector<int>& experts, int distan
         if (is_kept) result.push_back(expert);
         for (int i = 0, start = luck() % count; adds_wrong && i < count; i++) {
             const int wrong = expert / count * count + (start + i) % count;
-            if (!store_.is_missing(wrong) || std::ranges::count(experts, wrong)) continue;
+            if (!is_missing(tier, wrong) || std::ranges::count(experts, wrong)) continue;
             result.insert(result.begin() + place, wrong);
             break;
         }

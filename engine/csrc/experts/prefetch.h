@@ -20,9 +20,11 @@ public:
     // own folded in. They must stay in RAM too.
     void set_input_factors(int layer, const float* factors) { input_factors_[layer] = factors; }
 
-    void note_input(const float* u, int rows, int hidden);  // copies it
+    void note_input(int layer, const float* u, int rows, int hidden);  // copies it
     // Call this while the experts that the layer chose are held, since it may evict any others.
     void guess_after(int layer, const std::vector<int>& chosen);
+    // Instead, for early uploads: the next layer's experts that are in RAM alone, likeliest first.
+    std::vector<int> guess_uploads(int layer);
 
     int depth = 0;               // the layers that it looks ahead
     u64 guesses = 0, right = 0;  // of experts on disk
@@ -36,12 +38,13 @@ private:
         Scoring scoring;
     };
     void judge(int layer, const std::vector<int>& chosen);
-    std::vector<int> guess(int layer);
+    std::vector<int> guess(Tier tier, int layer, int layers_ahead);
     void undo_norm_weights(int layer);
     bool is_spoiling() const { return kept_share < 1 || wrong_share > 0; }
-    bool lacks_experts(int layer) const;
-    std::vector<int> missing_choices(int layer, const float* logits, int distance) const;
-    std::vector<int> spoiled(const std::vector<int>& experts, int distance) const;
+    bool is_missing(Tier tier, int expert) const;
+    bool lacks_experts(Tier tier, int layer) const;
+    std::vector<int> missing_choices(Tier tier, int layer, const float* logits, int distance) const;
+    std::vector<int> spoiled(Tier tier, const std::vector<int>& experts, int distance) const;
 
     Cpu& cpu_;
     ExpertStore& store_;

@@ -15,6 +15,7 @@ static void write_ticket(u32& ticket, u32 value) {
 ExpertService::ExpertService(Cpu& cpu, ExpertStore& store, ExpertCompute& compute, Mailbox* mailbox,
                              int used, double upload_share, double timeout_seconds)
     : split(upload_share),
+      early(store, split.bus),
       cpu_(cpu),
       store_(store),
       compute_(compute),
@@ -31,16 +32,27 @@ ExpertService::~ExpertService() {
     thread_.join();
 }
 
-void ExpertService::begin(int rows, int layers) {
+bool ExpertService::begin(int rows, int layers, bool may_upload_early) {
     if (state_ != IDLE || rows < 1 || rows > MAX_ROWS)
         throw std::logic_error("cannot begin this step");
     rows_ = rows, layers_ = layers;
+    // With less RAM an upload must wait for a write-back, and guesses are for the disk.
+    const ExpertCache& cache = store_.cache;
+    uploads_early_ = may_upload_early && compute_.prefetcher.depth && cache.has_room_for_all(RAM) &&
+                     !cache.has_room_for_all(VRAM);
+    const bool needs_copier = uploads_early_ && early.begin_step(rows, layers);
     state_ = SERVING;
     state_.notify_all();
+    return needs_copier;
+}
+
+std::optional<Copy> ExpertService::await_copy() {
+    return early.await_copy([&] { return state_ != SERVING; });
 }
 
 void ExpertService::finish() {
     state_.wait(SERVING);
+    early.end_step();
     if (read_ticket(box_.timed_out)) throw StallError("the GPU gave up waiting for the host");
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
@@ -65,6 +77,7 @@ void ExpertService::await_request() {
     ticket_++;
     for (int row = 0; row < rows_; row++) {
         auto posted = [&] {
+            if (!uploading_bytes_ || read_ticket(box_.uploaded) == ticket_ - 1) early.advance();
             return read_ticket(box_.requested[row]) == ticket_ || state_ == STOPPING;
         };
         if (!spin_until(posted, timeout_seconds_) || state_ == STOPPING)
@@ -82,25 +95,35 @@ void ExpertService::serve_layer() {
               hidden = store_.layout(first).parts[0].width;
     choices_.assign(first, store_.experts_per_layer, box_.experts, rows_ * used_);
     compute_.skip_tail(choices_, box_.weights);
-    for (const Choice& choice : choices_.all) store_.count_hit(choice.expert);
-    // Nothing is evicted between here and the next request, by when the GPU is done with its slots.
-    Lease lease(store_, experts_of(choices_.all));
+    const std::vector<int> chosen = experts_of(choices_.all);
+    early.meet(chosen);
+    for (int expert : chosen) store_.count_hit(expert, early.has_brought(expert));
+    // The GPU needs their slots until its next request. Only early uploads evict before that.
+    Lease lease(store_, chosen);
     std::vector<Choice> on_cpu;
     write_plan(on_cpu);
     // With its answers the GPU goes on, and overwrites the request.
-    compute_.prefetcher.note_input(activations_of(&box_), rows_, hidden);
+    compute_.prefetcher.note_input(layer, activations_of(&box_), rows_, hidden);
     write_ticket(box_.planned, ticket_);
     // Guessing takes the CPU's threads, so it waits until they are idle. If that is during a read,
     // the disk goes straight on to the guesses.
     bool has_guessed = false;
     auto guess = [&] {
-        if (!std::exchange(has_guessed, true))
-            compute_.prefetcher.guess_after(layer, experts_of(choices_.all));
+        if (!std::exchange(has_guessed, true)) guess_after(layer, chosen);
     };
     if (!on_cpu.empty()) compute(on_cpu, hidden, guess);
     guess();
     // Reranking takes microseconds, so it waits until the GPU has its answers.
-    for (const Choice& choice : choices_.all) store_.cache.touch(choice.expert);
+    for (int expert : chosen) store_.cache.touch(expert);
+}
+
+void ExpertService::guess_after(int layer, const std::vector<int>& chosen) {
+    Prefetcher& prefetcher = compute_.prefetcher;
+    if (!store_.cache.has_room_for_all(RAM)) return prefetcher.guess_after(layer, chosen);
+    if (!uploads_early_) return;
+    std::vector<int> guesses;
+    if (early.has_time_after(layer)) guesses = prefetcher.guess_uploads(layer);
+    early.expect(layer, guesses, chosen);
 }
 
 void ExpertService::compute(const std::vector<Choice>& on_cpu, int hidden,
@@ -138,7 +161,8 @@ void ExpertService::write_plan(std::vector<Choice>& on_cpu) {
 
     std::vector<Choice> hits, misses;
     for (const Choice& choice : choices_.all) {
-        if (cache.slot(VRAM, choice.expert) != NO_SLOT) hits.push_back(choice);
+        if (early.is_on_its_way(choice.expert)) on_cpu.push_back(choice);
+        else if (cache.slot(VRAM, choice.expert) != NO_SLOT) hits.push_back(choice);
         else (store_.loading(choice.expert) ? on_cpu : misses).push_back(choice);
     }
     std::ranges::sort(

@@ -66,10 +66,10 @@ std::vector<u8> ExpertStore::places(int layer) const {
     return all;
 }
 
-void ExpertStore::count_hit(int expert) {
+void ExpertStore::count_hit(int expert, bool is_early) {
     uses[expert]++;
     if (tracing) journal.push_back(expert);
-    if (cache.slot(VRAM, expert) != NO_SLOT) hits.vram++;
+    if (cache.slot(VRAM, expert) != NO_SLOT && !is_early) hits.vram++;
     else if (!is_missing(expert)) hits.ram++;
     else hits.disk++;
 }

@@ -62,7 +62,8 @@ public:
     // Whether it would be in neither tier without reading ahead.
     bool is_missing(int expert) const { return ahead_[expert] == HELD || !has_slot(expert); }
     std::vector<u8> places(int layer) const;  // the cache's, without those on their way
-    void count_hit(int expert);               // where decoding found it
+    // Where decoding found it. One that a guess has just uploaded counts as in RAM.
+    void count_hit(int expert, bool is_early = false);
 
     // Holds these experts, and starts to read those that are in neither tier.
     void acquire(const std::vector<int>& experts);

@@ -8,7 +8,6 @@ from typing import Protocol
 
 from moe_engine.backends.cuda.probe import GpuAway, GpuUnusable
 from moe_engine.errors import UserError
-from moe_engine.host.cores import find_cores
 from moe_engine.memory.base import MIB
 from moe_engine.models import setting_notes
 from moe_engine.models.base import Model
@@ -81,12 +80,6 @@ def plan_start(model: Model, settings: EngineSettings, devices: Devices) -> Star
     start = _plan_on(_plan_cpu, model, settings, devices)
     notes = (f"running on the CPU, because {reason}", *start.notes)
     return replace(start, notes=notes, awaited_vram=awaited)
-
-
-def auto_threads(on_gpu: bool) -> int:
-    """`engine.threads = auto` as a figure."""
-    spare_cores = 1 if on_gpu else 0  # for the gateway, and to drive the GPU
-    return max(1, min(find_cores().worth_a_thread - spare_cores, 16))
 
 
 def vram_to_end_spill(plan: MemoryPlan, settings: EngineSettings, card_bytes: int) -> int | None:

@@ -19,7 +19,6 @@ from moe_engine.backends.device_choice import (
     RAM_HEADROOM,
     GpuBudgets,
     StartPlan,
-    auto_threads,
     plan_start,
     vram_to_end_spill,
 )
@@ -29,6 +28,7 @@ from moe_engine.experts.host import HostExperts
 from moe_engine.experts.learning import LearnedSuite, learned_path
 from moe_engine.experts.tier import ExpertTier
 from moe_engine.host import machine
+from moe_engine.host.cores import auto_threads
 from moe_engine.memory.arena import Arena, Refused
 from moe_engine.memory.base import Block, Memory, mebibytes
 from moe_engine.memory.host import HostMemory

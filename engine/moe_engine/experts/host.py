@@ -45,6 +45,10 @@ class HostExperts:
         self._learned = learned
         self._prefer(settings.suite)
 
+    @property
+    def threads(self) -> int:
+        return self._settings.threads or self._auto_threads
+
     def tune(self, settings: EngineSettings) -> None:
         if settings.threads != self._settings.threads:
             self.cpu.set_threads(settings.threads or self._auto_threads)

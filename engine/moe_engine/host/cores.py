@@ -41,9 +41,15 @@ def find_cores(devices: Path = DEVICES) -> Cores:
     return Cores(len(is_efficient) - efficiency, efficiency)
 
 
-def leaves_a_cpu(threads: int | None) -> bool:
-    """Whether a logical CPU is free beside so many threads. None is one for each core."""
-    return (threads or find_cores().worth_a_thread) < len(os.sched_getaffinity(0))
+def auto_threads(on_gpu: bool) -> int:
+    """`engine.threads = auto` as a figure."""
+    spare_cores = 1 if on_gpu else 0  # for the gateway, and to drive the GPU
+    return max(1, min(find_cores().worth_a_thread - spare_cores, 16))
+
+
+def leaves_a_cpu(threads: int) -> bool:
+    """Whether a logical CPU is free beside so many threads."""
+    return threads < len(os.sched_getaffinity(0))
 
 
 def _text(path: Path) -> str:

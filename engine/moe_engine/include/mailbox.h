@@ -30,7 +30,8 @@ struct Plan {
 struct Mailbox {
     alignas(128) u32 requested[MAX_ROWS];  // from here on the GPU writes
     u32 layer;
-    u32 upload_nanoseconds;  // that the previous layer's uploads took
+    u32 uploaded;            // the ticket of the last layer whose uploads have ended, or nearly
+    u32 upload_nanoseconds;  // that they took
     u32 timed_out;
     int experts[MAX_PAIRS];
     float weights[MAX_PAIRS];

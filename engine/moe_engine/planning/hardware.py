@@ -14,8 +14,8 @@ from moe_engine.backends.card_memory import CardMemory
 from moe_engine.backends.cuda import probe
 from moe_engine.backends.cuda.card_traits import has_tensor_cores
 from moe_engine.backends.cuda.pin_cap import pin_cap
-from moe_engine.backends.device_choice import auto_threads
 from moe_engine.host import machine
+from moe_engine.host.cores import auto_threads
 from moe_engine.memory.arena import OutOfMemory
 from moe_engine.memory.base import MIB
 from moe_engine.model_file.shards import largest_file

@@ -8,7 +8,7 @@ from functools import lru_cache
 from moe_engine._native import DELTA_CHUNK, PAGE_TOKENS
 from moe_engine.arithmetic import ceil_div, round_up
 from moe_engine.errors import UserError
-from moe_engine.host.cores import leaves_a_cpu
+from moe_engine.host.cores import auto_threads, leaves_a_cpu
 from moe_engine.memory.base import MIB, mebibytes
 from moe_engine.memory.scratch import SMALLEST_BLOCK
 from moe_engine.models.base import Model
@@ -320,8 +320,11 @@ def make_plan(
         in_ram["embeddings"] = model.embedding.nbytes
     capped = settings.experts_ram is not None and settings.experts_ram < model.experts.nbytes
     # Reading a guess takes CPU time, which cost the CPU back end 4% where it had none to spare.
-    may_prefetch = vram or leaves_a_cpu(settings.threads)
-    if may_prefetch and not loaded and (spare_ram < everything or capped):
+    may_prefetch = vram or leaves_a_cpu(settings.threads or auto_threads(on_gpu=False))
+    has_misses = spare_ram < everything or capped
+    if vram and not vram.shares_ram:
+        has_misses |= min(spare, settings.experts_vram or spare) < model.experts.nbytes
+    if may_prefetch and has_misses and not loaded:
         beyond_context = spare_ram - (0 if vram else kv_bytes(asked) - on_device["context"])
         if 0 < (routers := routers_bytes(model)) <= min(spare_ram // PREFETCH_PART, beyond_context):
             in_ram["prefetch"] = routers

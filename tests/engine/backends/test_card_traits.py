@@ -74,9 +74,7 @@ def test_a_kernel_gives_up_before_a_displays_watchdog_would_end_it(tiny_model, m
     monkeypatch.setattr(EmulatedGpu, "has_watchdog", True)
     with running(tiny_model("granite"), "emulated") as engine:
         runner = engine.runner
-        service = runner._link.service
-        runner._link.service = mock.Mock(wraps=service, split=service.split, bus_bytes=0)
-        runner._link.service.begin = mock.Mock()  # so the host never answers, as on a stuck disk
+        runner._link.begin_step = mock.Mock()  # so the host never answers, as on a stuck disk
         with pytest.raises(GpuFault, match=r"gave up waiting.* display's watchdog"):
             feed(runner, runner.sequences.create(), [1])
 

@@ -10,6 +10,7 @@ from moe_engine.backends.cuda.launcher import Launcher
 from moe_engine.backends.cuda.memory import allocate_mapped
 from moe_engine.errors import GpuFault
 from moe_engine.experts.host import HostExperts
+from moe_engine.host.cores import leaves_a_cpu
 from moe_engine.memory.arena import Arena
 from moe_engine.memory.base import Copy
 from moe_engine.model_file.gds import VramReader
@@ -56,6 +57,8 @@ class ExpertLink:
         self._upward = self._gpu.new_copy_stream()
         self._downward = self._gpu.new_copy_stream()
         self._streams = self._upward, self._downward
+        self._early = self._gpu.new_copy_stream()
+        self._is_copier = False  # of this step's early uploads
         self._moving = False
         self._uploaded_bytes = 0
         self.promotions = 0
@@ -64,6 +67,9 @@ class ExpertLink:
         """Takes new settings. A change also forgets the rates that were measured before it."""
         self.upload_share = settings.upload_share
         self.bus_ns_per_byte = 1e9 / settings.bus_limit if settings.bus_limit else 0.0
+        # Their copier spins, and cannot also wait for a launch.
+        can_copy = leaves_a_cpu(self._host.threads) and not self._holds_launches
+        self.uploads_early = can_copy and settings.upload_share is None
         if (tuned := (settings.upload_share, settings.bus_limit, settings.threads)) != self._tuned:
             # In a dense model an upload would evict what the same step needs again.
             unset = 0.0 if self._host.layout.dense else -1.0
@@ -71,6 +77,10 @@ class ExpertLink:
                 unset if settings.upload_share is None else settings.upload_share
             )
             self._tuned = tuned
+
+    def begin_step(self, rows: int, layers: int) -> None:
+        """Has the service answer a step with this many layers of experts."""
+        self._is_copier = self.service.begin(rows, layers, self.uploads_early)
 
     def finish_step(self) -> None:
         """Waits for the decode step that was launched. Raises ReadError or GpuFault."""
@@ -82,6 +92,9 @@ class ExpertLink:
                 gpu.synchronize(gpu.stream)  # which keeps a core busy
             else:
                 gpu.is_idle(gpu.stream)
+            while self._is_copier and (copy := self.service.await_copy()):
+                self.copy(self._early, copy)
+                gpu.synchronize(self._early)
         finally:
             self._await_service()
 
@@ -90,8 +103,8 @@ class ExpertLink:
         if self._moving and not all(self._gpu.is_idle(stream) for stream in self._streams):
             return []
         budget = BACKGROUND_PCIE_SHARE * step_seconds * self.service.split.bus_rate
-        uploaded = self.service.bus_bytes - self._uploaded_bytes
-        self._uploaded_bytes = self.service.bus_bytes
+        uploaded = self.service.bus_bytes + self.service.early.nbytes - self._uploaded_bytes
+        self._uploaded_bytes += uploaded
         return self._plan(budget - UPLOAD_WEIGHT * uploaded, budget)
 
     def start_moves(self, moves: list[tuple[bool, Copy]]) -> None:

@@ -119,7 +119,7 @@ class GraphRunner(Runner):
             stats,
             disk_bytes=stats.disk_bytes + (reader.bytes_read if reader else 0),
             disk_seconds=stats.disk_seconds + (reader.busy_seconds if reader else 0),
-            uploads=service.uploads,
+            uploads=service.uploads + service.early.right,
             promotions=self._link.promotions,
             bus_bytes=service.bus_bytes,
             bus_seconds=service.bus_seconds,
@@ -171,7 +171,7 @@ class GraphRunner(Runner):
 
         whole = program == self._step  # a draft is too short for moves
         moves = link.plan_moves(self._step_seconds) if whole else []
-        link.service.begin(rows, program.expert_layers)
+        link.begin_step(rows, program.expert_layers)
         self._stage(packed + inputs.tobytes() + tables.tobytes())
         try:
             self._replay(graph, moves)

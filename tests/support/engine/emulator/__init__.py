@@ -10,6 +10,7 @@ import hashlib
 import os
 import platform
 import subprocess
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -216,6 +217,20 @@ class EmulatedGpu:
         pass
 
     synchronize = new_stream = new_copy_stream = new_event = record = wait = await_event = _nothing
+
+
+class OverlappingGpu(EmulatedGpu):
+    """Replays a graph on a thread, so that copies on other streams run beside it."""
+
+    _replaying = None
+
+    def replay(self, graph):
+        self._replaying = threading.Thread(target=super().replay, args=(graph,))
+        self._replaying.start()
+
+    def synchronize(self, stream):
+        if stream == self.stream and self._replaying:
+            self._replaying.join()
 
 
 @contextlib.contextmanager

@@ -286,7 +286,10 @@ extern "C" __global__ void __launch_bounds__(32 * SLICE_WARPS, 1)
     __syncthreads();
     if (upload_count && blockIdx.x < uploading_blocks) {
         upload(jobs, upload_count, link, progress, parts, bus_ns_per_byte);
-        if (threadIdx.x == 0) box->upload_nanoseconds = nanoseconds() - link->planned_at;
+        if (threadIdx.x == 0) {
+            box->upload_nanoseconds = nanoseconds() - link->planned_at;
+            *(volatile u32*)&box->uploaded = link->ticket;
+        }
     }
 
     const Activations inputs(u, rounded_u, rows, s.hidden);

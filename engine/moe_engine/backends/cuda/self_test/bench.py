@@ -75,7 +75,7 @@ class GpuBench(Bench):
         gpu = self.ops.launch.gpu
         with self.ops.scratch.frozen():
             graph = gpu.capture(lambda: add(total, u, logits, layer))
-        self._link.service.begin(u.rows, 1)
+        self._link.begin_step(u.rows, 1)
         try:
             gpu.replay(graph)
         finally:
