@@ -98,6 +98,7 @@ struct IQ2_XXS : Gridded<16, 66> {
 };
 
 struct IQ2_XS : Gridded<17, 74> {
+    static constexpr bool SCALE_PER_GROUP = true;
     static constexpr float UNIT = 0.125f;
     MOE_INLINE Group group(const u8* block, u32 g) {
         const u32 a = load_u16(block + 2 + 4 * g), b = load_u16(block + 4 + 4 * g);
@@ -107,6 +108,7 @@ struct IQ2_XS : Gridded<17, 74> {
 };
 
 struct IQ2_S : Gridded<22, 82> {
+    static constexpr bool SCALE_PER_GROUP = true;
     static constexpr float UNIT = 0.125f;
     MOE_INLINE Group group(const u8* block, u32 g) {
         const u32 low = load_u16(block + 2 + 2 * g), high = nibble(block + 66, g);
@@ -166,6 +168,7 @@ struct IQ1_S : Ternary<19, 50> {
 // Each index has a nibble with its high three bits and the sign of its eighth, which therefore goes
 // into the codes. Each of the last four u16 has four steps, and then a nibble of d.
 struct IQ1_M : Ternary<29, 56> {
+    static constexpr bool SCALE_PER_GROUP = true;
     static constexpr float ZERO_CODE = 4.5f;
 
     MOE_INLINE u16 d_bits(const u8* block) {

@@ -84,6 +84,7 @@ MOE_INLINE Words two_bits(const u8* codes, u32 g) {
 }
 
 struct Q2_K : Quantised<10, 256, 84, 0, 2> {
+    static constexpr bool SCALE_PER_GROUP = true;
     static constexpr bool HAS_MINIMUM = true;
     MOE_INLINE Group group(const u8* block, u32 g) {
         return {two_bits(block + 16, g), load_half(block + 80) * centred(block[g] & 15, 0),
@@ -92,6 +93,7 @@ struct Q2_K : Quantised<10, 256, 84, 0, 2> {
 };
 
 struct Q3_K : Quantised<11, 256, 110, 4, 2> {
+    static constexpr bool SCALE_PER_GROUP = true;
     MOE_INLINE Group group(const u8* block, u32 g) {
         Words high = bit_field(load_unaligned(block + 16 * (g & 1)), g >> 1, 1);
         u32 scale = (block[96 + (g & 7)] >> 4 * (g >> 3) & 15) |
@@ -137,6 +139,7 @@ struct Q5_K : Quantised<13, 256, 176, 0, 2> {
 };
 
 struct Q6_K : Quantised<14, 256, 210, 32, 4> {
+    static constexpr bool SCALE_PER_GROUP = true;
     MOE_INLINE Group group(const u8* block, u32 g) {
         Words low = bit_field(load_unaligned(block + 64 * (g >> 3) + 16 * (g & 3)), g & 4, 15);
         Words high = two_bits(block + 128, g);

@@ -78,6 +78,7 @@ template <int Id, int Weights, int Bytes, int Zero, int Pair>
 struct Quantised {
     static constexpr int ID = Id, WEIGHTS = Weights, BYTES = Bytes, ZERO = Zero, PAIR = Pair;
     static constexpr bool IS_FLOAT = false, SIGNED = false, HAS_MINIMUM = false, HAS_GRID = false;
+    static constexpr bool SCALE_PER_GROUP = false;  // or else groups 2i and 2i + 1 share theirs
 };
 
 }  // namespace moe

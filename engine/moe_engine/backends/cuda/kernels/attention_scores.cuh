@@ -167,11 +167,7 @@ struct ByteScorer {
         const float4* own = (const float4*)query + threadIdx.x % 4;
         float largest = 0;
 #pragma unroll
-        for (int d = 0; d < HEAD_DIM / 16; d++) {
-            const float4 v = own[4 * d];
-            largest =
-                fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
-        }
+        for (int d = 0; d < HEAD_DIM / 16; d++) largest = fmaxf(largest, largest_in(own[4 * d]));
         const Rounding rounding = int8_rounding(across<4>(largest, Larger{}));
         const float factor = 256 * rounding.inverse;
         // With 128 added, the second byte is the nearest, and the first is the rest plus 128.

@@ -56,8 +56,7 @@ struct Activations {
 
 // Whether groups 2i and 2i + 1 have one scale and one minimum.
 template <class F>
-constexpr bool PAIRED = F::ID != Q2_K::ID && F::ID != Q3_K::ID && F::ID != Q6_K::ID &&
-                        F::ID != IQ2_XS::ID && F::ID != IQ2_S::ID && F::ID != IQ1_M::ID;
+constexpr bool PAIRED = !F::SCALE_PER_GROUP;
 template <class F>
 constexpr int RUNS = PAIRED<F> ? 2 : 4;  // of a step, each with a scale of its own
 

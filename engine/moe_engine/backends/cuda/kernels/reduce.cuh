@@ -6,6 +6,10 @@ namespace moe {
 
 constexpr u32 WARP = 0xffffffff;
 
+MOE_INLINE float largest_in(float4 v) {
+    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
+
 struct Add {
     template <class T>
     __device__ T operator()(T a, T b) const {

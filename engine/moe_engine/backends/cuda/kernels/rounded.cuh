@@ -33,9 +33,7 @@ MOE_INLINE int steps_in(int width) { return (width + DEPTH - 1) / DEPTH; }
 // of both. The whole warp must take part; a null `row` stores nothing.
 MOE_INLINE void round_pair(Rounded* row, u32 k, const float4 (&values)[2]) {
     float largest = 0;
-    for (const float4& v : values)
-        largest =
-            fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+    for (const float4& v : values) largest = fmaxf(largest, largest_in(v));
     const Rounding rounding = int8_rounding(across<4>(largest, Larger{}));
     auto byte = [&](float value) { return u32(nearest(value * rounding.inverse)) & 255; };
     u32 words[2];

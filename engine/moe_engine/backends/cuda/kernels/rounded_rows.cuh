@@ -29,8 +29,7 @@ struct RoundedGroups {
         float largest = 0;
         for (int j = 0; j < 4; j++) {
             if (wanted) x[j] = ((const float4*)values)[j];
-            largest = fmaxf(fmaxf(largest, fmaxf(fabsf(x[j].x), fabsf(x[j].y))),
-                            fmaxf(fabsf(x[j].z), fabsf(x[j].w)));
+            largest = fmaxf(largest, largest_in(x[j]));
         }
         largest = fmaxf(largest, __shfl_xor_sync(WARP, largest, apart));
         if (!wanted) return;

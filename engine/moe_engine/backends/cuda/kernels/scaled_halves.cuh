@@ -6,10 +6,6 @@
 
 namespace moe {
 
-MOE_INLINE float largest_in(float4 v) {
-    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-}
-
 // Stores the scale of the block's row, from each thread's largest value, and gives its inverse.
 MOE_INLINE float scale_row(float* scales, float largest) {
     largest = fmaxf(across_block(largest, Larger{}, 0.0f), 1e-20f);
