@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.profile.ours import TRACE_STEPS
-from benchmarks.profile.profiles import PROFILES
+from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
 from moe_engine.arithmetic import ceil_div
 from moe_engine.errors import UserError
 from moe_engine.protocol import Sampling
@@ -58,6 +58,11 @@ def payoff_of(point: Point) -> DraftPayoff:
     return payoff
 
 
+def new_tokens(copied: float) -> int:
+    """Between two runs of the prompt, if those make up this share of a reply."""
+    return round(COPIED_RUN * (1 - copied) / copied)
+
+
 def edit_of(prompt: list[int], copied: float, length: int) -> list[int]:
     """A reply with runs of the prompt, which make up `copied` of it, and new tokens between."""
     chance = random.Random(0)
@@ -65,14 +70,14 @@ def edit_of(prompt: list[int], copied: float, length: int) -> list[int]:
     fresh = len(prompt)
     while len(reply) < length:
         start = chance.randrange(len(prompt) - COPIED_RUN)
-        new = round(COPIED_RUN * (1 - copied) / copied)
+        new = new_tokens(copied)
         reply += [*prompt[start : start + COPIED_RUN], *range(fresh, fresh + new)]
         fresh += new
     return reply
 
 
 def time_turns(
-    r: Any, reply: Any, points: list[Point], rounds: int, now: list[Point]
+    r: Any, reply: Any, points: list[Point], rounds: int, turn_tokens: int, now: list[Point]
 ) -> dict[str, dict[str, float]]:
     """Decodes the reply under each point in turn, which it leaves in `now`."""
     payoffs = {point: payoff_of(point) for point in points}
@@ -86,8 +91,7 @@ def time_turns(
         r.scheduler.work()  # untimed: it takes or returns the drafts' memory
         first = len(reply.tokens)
         start = time.perf_counter()
-        while len(reply.tokens) < first + TURN_TOKENS:
-            r.scheduler.work()
+        r.run_until(lambda end=first + turn_tokens: len(reply.tokens) >= end)
         if turn >= len(points):  # the first round builds the graphs
             tokens[point] += len(reply.tokens) - first
             seconds[point] += time.perf_counter() - start
@@ -100,7 +104,12 @@ def time_turns(
 
 def engine_for(args: argparse.Namespace, draft_tokens: int | None) -> AbstractContextManager[Any]:
     profile = PROFILES[args.profile]
-    limits = {"ram_limit": profile.ram, "vram_limit": profile.vram, "threads": profile.threads}
+    limits = {
+        "ram_limit": profile.ram,
+        "vram_limit": profile.vram,
+        "threads": profile.threads,
+        "prefetch_limit": FOUND_SHARE,
+    }
     if args.multiprocessors:
         limits["multiprocessor_limit"] = args.multiprocessors
     device = "cuda" if profile.vram else "cpu"
@@ -163,13 +172,15 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     prompt = list(range(PROMPT_TOKENS))
     if args.copied:
         points = [Point(0), Point(None)]
-        forced = edit_of(prompt, args.copied, WARM_UP_TOKENS + 3 * TURN_TOKENS * (1 + args.rounds))
+        turn_tokens = COPIED_RUN + new_tokens(args.copied)  # so that each turn copies that share
+        forced = edit_of(prompt, args.copied, WARM_UP_TOKENS + 3 * turn_tokens * (1 + args.rounds))
     else:
         counts = [*args.drafts, None]
         points = [Point(0)]
         points += [
             Point(n, share, way) for n in counts for share in args.right for way in args.wrong
         ]
+        turn_tokens = TURN_TOKENS
         forced = []
     with engine_for(args, None) as r:
         while r.runner.warm():
@@ -185,7 +196,7 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         )
         greedy = Sampling(temperature=0)
         reply = r.submit(prompt, 30_000, sampling=greedy, forced=forced, top_logprobs=None)
-        return time_turns(r, reply, points, args.rounds, now)
+        return time_turns(r, reply, points, args.rounds, turn_tokens, now)
 
 
 def main() -> None:
@@ -204,7 +215,7 @@ def main() -> None:
     add("--in-vain", type=int, metavar="TOKENS", help="instead, a reply that nothing guesses")
     add("--prompt", type=int, default=8192, help="tokens, with --in-vain")
     add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
-    add("--rounds", type=int, default=6, help=f"turns of {TURN_TOKENS} tokens, or pairs of starts")
+    add("--rounds", type=int, default=6, help="turns for each setting, or pairs of starts")
     args = parser.parse_args()
     print(json.dumps(measure_in_vain(args) if args.in_vain else measure(args), indent=1))
 

@@ -1,10 +1,12 @@
 """Decoding speed by how many layers prefetch looks ahead, and how right its guesses are.
 
     python -m benchmarks.prefetch laptop --model model.gguf --multiprocessors 16
+    python -m benchmarks.prefetch 6gb --model model.gguf --multiprocessors 16 --depths 0 1
     python -m benchmarks.prefetch cpu --model granite.gguf --trained --experts-ram 1000MiB
 
 Every guess is right on a stand-in, so they are spoiled. The trained starter gives its own, on the
-text of the perplexity test. The depths take short turns in one sequence.
+text of the perplexity test. The depths take short turns in one sequence. Where RAM holds every
+expert, the guesses are for early uploads, and the misses are VRAM's.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
+from moe_engine.backends.cuda.runner import GraphRunner
 from moe_engine.errors import UserError
 from moe_engine.runner.batch import Feed
 from moe_engine.runner.runner import Runner
@@ -32,20 +35,25 @@ TURN_TOKENS = 4
 
 def counters(runner: Runner) -> Counter[str]:
     stats = runner.expert_stats()
-    prefetcher = runner.experts.compute.prefetcher
+    if isinstance(runner, GraphRunner) and stats.ram_slots >= stats.total:
+        early = runner._link.service.early
+        misses, guesses, right = stats.ram_hits, early.count, early.right
+    else:
+        prefetcher = runner.experts.compute.prefetcher
+        misses, guesses, right = stats.disk_hits, prefetcher.guesses, prefetcher.right
     return Counter(
         nanoseconds=time.perf_counter_ns(),
         disk_bytes=stats.disk_bytes,
-        misses=stats.disk_hits,
-        right=prefetcher.right,
-        wrong=prefetcher.guesses - prefetcher.right,
+        misses=misses,
+        right=right,
+        wrong=guesses - right,
     )
 
 
 def take_turns(runner: Runner, args: argparse.Namespace) -> dict[int, Counter[str]]:
     prefetcher = runner.experts.compute.prefetcher
     if not prefetcher.depth:
-        raise UserError("RAM holds all of this model's experts; lower --experts-ram")
+        raise UserError("this model has no misses here; lower --experts-ram or --experts-vram")
     if args.trained:
         tokens = itertools.chain.from_iterable(itertools.cycle(recorded_losses()[0]))
     else:

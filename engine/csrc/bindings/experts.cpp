@@ -206,7 +206,6 @@ static void bind_compute(nb::module_& m) {
 static void bind_service(nb::module_& m) {
     nb::exception<StallError>(m, "StallError");
     nb::class_<EarlyUploads>(m, "EarlyUploads")
-        .def_rw("least_part", &EarlyUploads::least_part)
         .def_ro("count", &EarlyUploads::count)
         .def_ro("right", &EarlyUploads::right)
         .def_ro("nbytes", &EarlyUploads::bytes);

@@ -7,6 +7,8 @@
 namespace moe {
 
 constexpr double FIRST_PAUSE_SECONDS = 200e-6;  // until it has been measured
+// Of a copy, that must fit into the pause. On an H200, 0.15 and 1 were up to 3% slower.
+constexpr double LEAST_PART = 0.5;
 constexpr double PATIENCE = 2;  // with a chosen expert's copy, in multiples of its usual time
 
 bool EarlyUploads::begin_step(int rows, int layers) {
@@ -35,7 +37,7 @@ double EarlyUploads::copy_seconds(int layer) const {
 
 bool EarlyUploads::has_time_after(int layer) const {
     if (layer + 1 >= layers_) return false;
-    return pauses_[rows_][layer].value > least_part * copy_seconds(layer + 1);
+    return pauses_[rows_][layer].value > LEAST_PART * copy_seconds(layer + 1);
 }
 
 void EarlyUploads::expect(int layer, const std::vector<int>& guesses,
@@ -53,7 +55,7 @@ void EarlyUploads::advance() {
     collect();
     if (guesses_.empty() || on_its_way_ != NONE || !has_copier_) return;
     const double left = idle_since_ + pauses_[rows_][layer_].value - now_seconds();
-    if (left < least_part * copy_seconds(layer_ + 1)) return guesses_.clear();
+    if (left < LEAST_PART * copy_seconds(layer_ + 1)) return guesses_.clear();
     offer(guesses_.front());
     guesses_.pop_front();
 }

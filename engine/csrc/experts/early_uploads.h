@@ -39,7 +39,6 @@ public:
     std::optional<Copy> await_copy(const std::function<bool()>& is_over);
 
     u64 count = 0, right = 0, bytes = 0;
-    double least_part = 0.5;
 
 private:
     enum Handover { NO_COPY, OFFERED, COPYING, COPIED };

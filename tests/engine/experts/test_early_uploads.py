@@ -81,13 +81,20 @@ def test_right_and_wrong_guesses_give_the_same_bits(start, gpu_backend, rows):
         assert runner._link.service.early.count == 0  # a fixed share is kept
     with start(gpu_backend) as runner:
         early = runner._link.service.early
-        assert np.array_equal(decode(runner, rows), expected)
-        assert early.right > 0.8 * early.count > 0
+
+        def right_share():
+            """A card's tiny steps may end before the copier has begun, so it takes many."""
+            count, right = early.count, early.right
+            for _ in range(500):
+                assert np.array_equal(decode(runner, rows), expected)
+                if early.count > count + 20:
+                    return (early.right - right) / (early.count - count)
+            pytest.fail("hardly any expert was uploaded early")
+
+        assert right_share() > 0.8
         prefetcher = runner.experts.compute.prefetcher
         prefetcher.kept_share, prefetcher.wrong_share = 0, 1
-        wrong = early.count - early.right
-        assert np.array_equal(decode(runner, rows), expected)
-        assert early.count - early.right > wrong
+        assert right_share() < 0.2
 
 
 def test_an_expert_that_a_guess_brought_counts_as_a_miss(start):
