@@ -46,6 +46,12 @@ class HostExperts:
         self._prefer(settings.suite)
 
     @property
+    def some_on_disk(self) -> bool:
+        """Whether the two tiers together lack room for every expert."""
+        stats = self.stats()
+        return stats.vram_slots + stats.ram_slots < stats.total
+
+    @property
     def threads(self) -> int:
         return self._settings.threads or self._auto_threads
 

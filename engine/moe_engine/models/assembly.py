@@ -67,6 +67,7 @@ def assemble(
         kv_parts=tuple(builder.kv_parts),
         index_values=builder.index_values,
         ngram_table=builder.ngram_table,
+        ngram_layer=builder.ngram_layer,
         state_bytes=builder.state_bytes,
         draft_head=draft_head,
         draft_tokens=settings.draft_tokens,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +27,13 @@ class Layer(NamedTuple):
     feed_forward: FeedForward
 
 
+class Pass(NamedTuple):
+    """Some neighbouring tiles through one layer. They share a sweep through its experts."""
+
+    layer: int
+    tiles: Sequence[Tile]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """`build_model` makes one from the header alone. `weights.load` then makes it runnable."""
@@ -45,6 +52,7 @@ class Model:
     kv_parts: tuple[KvPart, ...]
     index_values: int  # for each token, of sparse attention's keys of groups
     ngram_table: NgramTable | None
+    ngram_layer: int  # which takes the table's rows
     state_bytes: int  # for each sequence: recurrent state, and the rings of sliding windows
     draft_head: DraftHead | None
     draft_tokens: int | None  # as in the settings
@@ -134,21 +142,26 @@ class Model:
                 return x
 
     def forward_in_parts(
-        self, ops: Ops, embeddings: Tensor, tiles: Sequence[Tile]
+        self, ops: Ops, embeddings: Tensor, tiles: Sequence[Tile], passes: Iterable[Pass] = ()
     ) -> Generator[int | None, None, Tensor]:
-        """`forward`, which yields None after each tile of a mixer, and its index after each layer.
-        A layer sees every row before the next layer starts, so that each expert is fetched once."""
+        """`forward`, which yields None after each tile of a mixer, and a layer's index once that
+        has seen every row. Without `passes`, it does so before the next layer starts, so that each
+        expert is fetched once."""
         head = self.draft_head
         tokens = head.tokens(ops, embeddings) if head else embeddings
         x = self.residual.start(ops, embeddings)
-        for index, (mix, feed_forward) in enumerate(self.layers):
-            for tile in tiles:
+        for index, some in passes or (Pass(layer, tiles) for layer in range(len(self.layers))):
+            mix, feed_forward = self.layers[index]
+            for tile in some:
                 with ops.scratch:
                     mix(ops, x.slice(tile.first, tile.rows), tile)
                 yield None
+            first = some[0].first
+            end = some[-1].first + some[-1].rows
             with ops.scratch:
-                feed_forward(ops, x)
-            yield index
+                feed_forward(ops, x.slice(first, end - first))
+            if some[-1] is tiles[-1]:
+                yield index
         if head:
             head.follow(ops, tokens, x, tiles)
         return x

@@ -47,6 +47,7 @@ class Builder:
         self.kv_parts: list[KvPart] = []
         self.index_values = 0  # for each token, of sparse attention's keys of groups
         self.ngram_table: NgramTable | None = None
+        self.ngram_layer = 0
         self.entries: Entries | None = None  # the latest of compressed attention, and their keys
         self.index_keys: Entries | None = None
         self.state_bytes = 0  # for each sequence

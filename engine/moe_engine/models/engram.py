@@ -37,7 +37,9 @@ class WithEngram(WithPrelude):
         gate = w.floats(f"blk.{layer}.engram_gate.weight", hidden, MIXED_STREAMS)
         ones = w.ones(hidden)
         later = {n: residual.carried(f"n-grams {n}", width) for n in range(1, layers)}
-        builder.ngram_table = self.table
+        if not self.index:
+            builder.ngram_table = self.table
+            builder.ngram_layer = layer
         mixer = self.mixer.build(builder, layer)
 
         def own_rows(ops: Ops, x: Tensor, tile: Tile) -> Tensor:

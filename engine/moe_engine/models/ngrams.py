@@ -41,6 +41,7 @@ class WithNgrams(WithPrelude):
             state_offset=builder.reserve_state((CONV_TAPS - 1) * spacing * wide),
         )
         builder.ngram_table = self.table
+        builder.ngram_layer = layer
         mixer = self.mixer.build(builder, layer)
 
         def match(ops: Ops, values: Tensor, x: Tensor, tile: Tile) -> None:

@@ -5,7 +5,6 @@ from moe_engine.planning import calibration as fit
 from moe_engine.planning import work
 from moe_engine.planning.hardware import Hardware
 from moe_engine.planning.placement import Placement
-from moe_engine.runner.lead_in import LEAD_IN_DIVISOR, LEAST_CHUNK_SECONDS, is_long
 from moe_engine.runner.memory_plan import GPU_PACING
 
 
@@ -28,7 +27,7 @@ def prompt_seconds(placement: Placement, hardware: Hardware) -> dict[str, float]
 
     ngrams = work.chunk_ngram_seconds(model, tokens / placement.chunks, rates["disk"])
     reading = placement.chunks * max(0, model.experts.nbytes - cached) / rates["disk"]
-    wait = _first_ngrams_wait(placement, ngrams, max(uploading, reading), sum(seconds.values()))
+    wait = _first_ngrams_wait(placement, ngrams, experts, rest, uploading)
     hidden = sum(seconds.values())
     if placement.reads_ahead:
         reading /= fit.READ_AHEAD_SHARE
@@ -41,16 +40,19 @@ def prompt_seconds(placement: Placement, hardware: Hardware) -> dict[str, float]
     return seconds
 
 
-def _first_ngrams_wait(placement: Placement, ngrams: float, sweeps: float, busy: float) -> float:
-    """What the first chunk's n-grams add, if they take `ngrams` seconds to read. All chunks take
-    `sweeps` to fetch their experts, and keep the device `busy`."""
-    chunks = placement.chunks
-    sweep = max(sweeps / chunks, LEAST_CHUNK_SECONDS)
-    first = ngrams / LEAD_IN_DIVISOR
-    if not placement.vram or not is_long(placement.tokens // chunks) or ngrams - first <= sweep:
+def _first_ngrams_wait(
+    placement: Placement, ngrams: float, experts: float, rest: float, uploading: float
+) -> float:
+    """What the first chunk's n-grams add, if they take `ngrams` seconds to read. The other times
+    are the whole prompt's. Once the first tile's have come, tiles run ahead, and each sweeps the
+    experts."""
+    if not placement.vram or placement.disk["experts"]:
         return ngrams
-    computed = busy / chunks / LEAD_IN_DIVISOR
-    return max(first + sweep, ngrams - computed)
+    tiles = _tiles(placement)
+    sweep = uploading / placement.chunks
+    running_ahead = ngrams * (1 - placement.chunks / tiles)
+    spared = rest + (experts if experts > uploading else 0)
+    return ngrams - running_ahead * spared / (rest + max(experts, tiles * sweep))
 
 
 def _computing(placement: Placement, hardware: Hardware) -> tuple[float, float]:

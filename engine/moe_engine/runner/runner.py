@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from moe_engine._native import MAX_ROWS
 from moe_engine.arithmetic import pieces
 from moe_engine.experts.host import HostExperts
 from moe_engine.memory.arena import Arena
-from moe_engine.models.base import Model
+from moe_engine.models.base import Model, Pass
 from moe_engine.ops.base import Ops
 from moe_engine.ops.phase import Phase, prefill_phase
 from moe_engine.ops.tensors import Tensor, Tile
@@ -26,6 +26,7 @@ from moe_engine.runner.memory_plan import CPU_PACING, cut_tokens, fitting_chunk
 from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.pauses import Pauses
 from moe_engine.runner.sequences import Sequence, Sequences
+from moe_engine.runner.wavefront import wavefront
 from moe_engine.sampling.sampler import NO_TOKEN, Draw, Logits, sample
 
 Rows = NDArray[np.float32]
@@ -86,16 +87,8 @@ class Runner:
 
     def largest_chunk(self) -> int:
         """In tokens. It is longer while each chunk would sweep the disk."""
-        stats = self.experts.stats()
-        on_disk = stats.vram_slots + stats.ram_slots < stats.total
-        return self.pacing.largest_disk_chunk if on_disk else self.pacing.largest_chunk
-
-    def sweep_seconds(self) -> float:
-        """How long a chunk takes to fetch the experts that the device lacks."""
-        stats = self.experts.stats()
-        on_disk = max(1 - (stats.vram_slots + stats.ram_slots) / stats.total, 0)
-        seconds_per_byte = stats.disk_seconds / max(stats.disk_bytes, 1)
-        return on_disk * self.model.experts.nbytes * seconds_per_byte
+        pacing = self.pacing
+        return pacing.largest_disk_chunk if self.experts.some_on_disk else pacing.largest_chunk
 
     def next_chunk(self, sequence: Sequence, left: int, spare: int = 0) -> int:
         """Takes the pages for `left` more tokens. Returns how many of those the next prefill
@@ -129,7 +122,7 @@ class Runner:
             with ops.scratch:
                 x, tiles = self._embed(feed)
                 self._begin_reading_ahead(x.rows)
-                x = yield from self.model.forward_in_parts(ops, x, tiles)
+                x = yield from self.model.forward_in_parts(ops, x, tiles, self._passes(tiles))
                 if on_logits:
                     self._score(x, on_logits)
         finally:
@@ -267,6 +260,14 @@ class Runner:
         if self.ngrams:
             self.ops.table = self.ngrams
             self.ngrams.fetch(feeds, decoding)
+
+    def _passes(self, tiles: list[Tile]) -> Iterable[Pass]:
+        """No tile runs ahead if its experts would take the disk from the others' n-grams."""
+        ngrams = self.ngrams
+        if not ngrams or self.experts.some_on_disk:
+            return ()
+        model = self.model
+        return wavefront(len(model.layers), model.ngram_layer, tiles, lambda: ngrams.arrived_tokens)
 
     def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
         ops = self.ops

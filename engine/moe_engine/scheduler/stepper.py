@@ -17,7 +17,6 @@ from moe_engine.memory.room import Room
 from moe_engine.model_file.watch import ModelWatch
 from moe_engine.protocol import MAX_RUNNING
 from moe_engine.runner.batch import Feed
-from moe_engine.runner.lead_in import lead_in_tokens
 from moe_engine.runner.memory_plan import SMALLEST_CHUNK, chunk_scratch_bytes, even_chunk
 from moe_engine.sampling.sampler import NO_DRAW, Logits
 from moe_engine.scheduler import policy
@@ -202,12 +201,9 @@ class Stepper:
             spare = runner.sequences.bytes_for(1) + scratch_for(SMALLEST_CHUNK)
             shorter = runner.next_chunk(sequence, wanted, spare)
             count = shorter if shorter >= least else count
-        first = lead_in_tokens(count, cut, ngrams, runner.sweep_seconds()) if ngrams else count
-        following = count if count < wanted else even_chunk(left - first, largest, cut)
-        if first < count:
-            count = runner.next_chunk(sequence, first)
         feed = replace(self._feed(running, count, scratch_for(count)), image_rows=images.rows)
         if ngrams:
+            following = count if count < wanted else even_chunk(left - count, largest, cut)
             upcoming = active.tokens[done + count : done + min(count + following, left)]
             feed = replace(feed, upcoming=upcoming.tolist())
         return PausedChunk(self._run_chunk(running, feed), done + count)

@@ -104,8 +104,11 @@ def test_a_trunk_that_is_partly_in_ram_is_shown_with_its_cost(plan):
 
 def test_the_reads_of_the_ngram_table_take_time(plan, tiny_model):
     """With every expert cached, nothing else comes from the disk. A prompt's rows lie so close
-    in this tiny table that it is read whole."""
-    plain, ngrams = (plan(*H200, model=tiny_model(variant)) for variant in ("default", "qwen4"))
+    in this tiny table that it is read whole. It is one tile, so nothing runs ahead."""
+    plain, ngrams = (
+        plan(*H200, model=tiny_model(variant), model__context=2048)
+        for variant in ("default", "qwen4")
+    )
     assert plain["token_seconds"]["disk"] == plain["prompt_seconds"].get("disk", 0) == 0
     assert ngrams["token_seconds"]["disk"] > 0
     whole_table = read_gguf(tiny_model("qwen4")).tensors["per_layer_token_embd.weight"].nbytes
@@ -160,23 +163,20 @@ def test_the_speeds_of_other_families_are_near_the_measured_ones(
     assert forecast[figure] == pytest.approx(measured, rel=0.06)
 
 
-def test_a_lead_in_hides_n_grams_only_where_a_sweep_is_quick(plan, tmp_path, monkeypatch):
+def test_running_ahead_hides_n_grams_only_where_a_sweep_is_quick(plan, tmp_path):
     model = write_hollow(tmp_path / "model.gguf", qwen4.blueprint(qwen4.QWEN4_SIZES["full"]))
 
-    def speeds():
-        flags = *H200, "--disk-rate=2.66GB/s", "--multiprocessors=16"
-        return [
-            plan(*flags, f"--bus-rate={rate}GB/s", model=model, limits__vram="5800M")[
-                "prompt_tok_s"
-            ]
-            for rate in (55, 6)
-        ]
+    def seconds_lost_to_a_slower_disk(bus_rate):
+        flags = *H200, f"--bus-rate={bus_rate}GB/s", "--multiprocessors=16"
+        slow, quick = (
+            plan(*flags, f"--disk-rate={rate}GB/s", model=model, limits__vram="5800M")
+            for rate in (2, 4)
+        )
+        return 8192 / slow["prompt_tok_s"] - 8192 / quick["prompt_tok_s"]
 
-    quick, slow = speeds()
-    monkeypatch.setattr("moe_engine.runner.lead_in.LEAST_PART_TOKENS", 8192)
-    quick_without, slow_without = speeds()
+    on_a_quick_bus, on_a_slow_bus = map(seconds_lost_to_a_slower_disk, (55, 6))
     model.unlink()
-    assert quick > 1.1 * quick_without and slow == slow_without
+    assert 0 < on_a_quick_bus < 0.6 * on_a_slow_bus
 
 
 def test_the_speeds_follow_the_card_and_the_limits_that_imitate_one(plan):

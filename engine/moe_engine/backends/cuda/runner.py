@@ -27,7 +27,6 @@ from moe_engine.ops.tensors import Tensor, Tile
 from moe_engine.protocol import EngineSettings, ExpertStats
 from moe_engine.runner.batch import Feed, build_tables, table_bytes
 from moe_engine.runner.embedding import Embeddings
-from moe_engine.runner.lead_in import is_long
 from moe_engine.runner.memory_plan import GPU_PACING, vram_headroom, vram_limit
 from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.runner import Program, Rows, Runner
@@ -36,6 +35,7 @@ from moe_engine.sampling.sampler import NO_DRAW, Draw
 
 # Without tensor cores, attention over a whole tile of a long context would outlast a watchdog.
 SHORT_KERNEL_PACING = replace(GPU_PACING, largest_chunk=8192, disk_factor=1, tile_rows=512)
+LONG_NGRAM_WAIT_ROWS = 2048  # for fewer, timing their first reads would take much of the wait
 
 
 class Graph(NamedTuple):
@@ -84,11 +84,6 @@ class GraphRunner(Runner):
         self._workspace: list[int] = []
         self._drawn_early: list[tuple[Draw, int]] = []  # by row, of the last step
         self._step_seconds = 0.0
-
-    def sweep_seconds(self) -> float:
-        stats = self.experts.stats()
-        uploaded = max(1 - stats.vram_slots / stats.total, 0) * self.model.experts.nbytes
-        return max(super().sweep_seconds(), uploaded / self._link.service.split.bus_rate)
 
     def warm(self) -> bool:
         self._link.settle()
@@ -148,9 +143,12 @@ class GraphRunner(Runner):
         self._link.settle()
 
     def _begin_reading_ahead(self, rows: int) -> None:
-        if self._link.reads_ahead:
-            waiting = self.ngrams.seconds_until(rows) if self.ngrams and is_long(rows) else 0.0
-            self.experts.begin_reading_ahead(rows, waiting)
+        if not self._link.reads_ahead:
+            return
+        waiting = 0.0
+        if self.ngrams and rows >= LONG_NGRAM_WAIT_ROWS and self.experts.some_on_disk:
+            waiting = self.ngrams.seconds_until(rows)
+        self.experts.begin_reading_ahead(rows, waiting)
 
     def _decode(
         self, program: Program, inputs: Rows, feeds: list[Feed], draws: dict[int, Draw]

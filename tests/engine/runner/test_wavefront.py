@@ -1,0 +1,120 @@
+"""Tiles whose n-grams have come run ahead of the others, which changes no bit."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from moe_engine.arithmetic import pieces
+from moe_engine.model_file.header import read_gguf
+from moe_engine.models.draft_file import build_with_draft_file
+from moe_engine.ops.phase import Phase
+from moe_engine.ops.tensors import Tile
+from moe_engine.protocol import EngineSettings
+from moe_engine.runner import memory_plan
+from moe_engine.runner.memory_plan import GPU_PACING
+from moe_engine.runner.ngram_rows import NgramRows
+from moe_engine.runner.wavefront import wavefront
+from standins import qwen4
+from standins.writer import write_standin
+from tests.support.engine.headers import write_hollow
+from tests.support.engine.scheduler_rig import rig, words
+from tests.support.engine.small_models import STREAMS
+
+
+def tiles_of(tokens, rows):
+    return [Tile(first, count, 0) for first, count in pieces(tokens, rows)]
+
+
+def order(arrivals, ngram_layer=1):
+    """Each pass of three tiles through four layers, as its layer and the letters of its tiles.
+    The disk shows these numbers of tokens in turn, and then stays at the last."""
+    shown = itertools.chain(arrivals, itertools.repeat(arrivals[-1]))
+    passes = wavefront(4, ngram_layer, tiles_of(25, 10), shown.__next__)
+    return " ".join(f"{n}{''.join('abc'[t.first // 10] for t in some)}" for n, some in passes)
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "expected"),
+    [
+        pytest.param([25], "0abc 1abc 2abc 3abc", id="all are there"),
+        pytest.param([99], "0abc 1abc 2abc 3abc", id="more were read ahead"),
+        pytest.param([10, 19, 25], "0abc 1a 2a 1bc 2bc 3abc", id="the rest catch up"),
+        pytest.param([0, 20, 24, 25], "0abc 1a 1b 2ab 1c 2c 3abc", id="one by one"),
+        pytest.param([0], "0abc 1a 2a 3a 1b 2b 3b 1c 2c 3c", id="a slow disk"),
+        pytest.param([25, 0], "0abc 1abc 2abc 3abc", id="the next chunk's batch has begun"),
+    ],
+)
+def test_tiles_run_ahead_only_while_others_wait(arrivals, expected):
+    assert order(arrivals) == expected
+
+
+def test_the_first_layer_may_be_the_one_with_n_grams():
+    assert order([10, 25], ngram_layer=0) == "0a 0bc 1abc 2abc 3abc"
+
+
+@pytest.mark.parametrize("tokens", [2100, 5000, 8191, 16_384])
+def test_running_ahead_fits_the_scratch_that_was_planned(tmp_path, tokens):
+    path = write_hollow(tmp_path / "m.gguf", qwen4.blueprint(qwen4.QWEN4_SIZES["full"]))
+    model = build_with_draft_file(read_gguf(path), EngineSettings(model_path=str(path)), [])
+    path.unlink()
+    layers = len(model.layers)
+    decode_bytes = memory_plan.decode_scratch_bytes(model, GPU_PACING)
+    ops = memory_plan.counting_ops(model, GPU_PACING, decode_bytes)
+    ops.phase = Phase.PREFILL
+    tiles = tiles_of(tokens, GPU_PACING.tile_rows)
+    passes = wavefront(layers, model.ngram_layer, tiles, itertools.count(0, 700).__next__)
+    parts = model.forward_in_parts(ops, ops.empty(tokens, model.hidden), tiles, passes)
+    assert [layer for layer in parts if layer is not None] == list(range(layers))
+    assert ops.scratch.borrowed_bytes <= memory_plan.chunk_scratch_bytes(model, GPU_PACING, tokens)
+
+
+def ask_with_late_ngrams(r, prompt, monkeypatch):
+    """Gives the reply, and the rows of each pass through a layer's experts."""
+    shown = itertools.count(0, 14)
+    monkeypatch.setattr(NgramRows, "arrived_tokens", property(lambda _: next(shown)))
+    ops = r.runner.ops
+    add_experts = ops.add_experts
+    rows = []
+
+    def recording(total, *more):
+        if ops.phase is Phase.PREFILL:
+            rows.append(total.rows)
+        add_experts(total, *more)
+
+    monkeypatch.setattr(ops, "add_experts", recording)
+    return r.ask(prompt, 1), rows
+
+
+@pytest.fixture
+def long_prompt(monkeypatch):
+    monkeypatch.setattr("moe_engine.runner.runner.prefill_phase", lambda _: Phase.PREFILL)
+    return words(61, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen4", "deepseek41"])
+def test_running_ahead_changes_no_bit(
+    tiny_model, tmp_path, tuned_backend, family, long_prompt, monkeypatch
+):
+    if family == "qwen4":
+        path = write_standin(tmp_path / "m.gguf", qwen4.blueprint(STREAMS))
+    else:
+        path = tiny_model(family)
+    with rig(path, backend=tuned_backend, context=1024, draft_tokens=0) as r:
+        expected = r.ask(long_prompt, 1, scope="whole")
+        r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
+        reply, rows = ask_with_late_ngrams(r, long_prompt, monkeypatch)
+        assert reply.logprobs == expected.logprobs
+        layers = len(r.runner.model.layers)
+        assert len(rows) > layers and sum(rows) == 60 * layers
+        r.audit()
+
+
+@pytest.mark.slow
+def test_no_tile_runs_ahead_while_experts_are_on_disk(tiny_model, long_prompt, monkeypatch):
+    monkeypatch.setattr("moe_engine.experts.layout.MOVING_EXPERTS", 4)
+    with rig(tiny_model("qwen4"), context=1024, draft_tokens=0, experts_ram=0) as r:
+        r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
+        _, rows = ask_with_late_ngrams(r, long_prompt, monkeypatch)
+        assert set(rows) == {60}
