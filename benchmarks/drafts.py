@@ -3,7 +3,7 @@
     python -m benchmarks.drafts 6gb --model model.gguf
 
 The stand-in's head is noise. It runs, for its cost, and a test drafter then replaces its guesses.
-One reply is decoded in short turns, each with other settings, so that all meet the same caches.
+One reply is decoded in turns, each with other settings, so that all meet the same caches.
 `--in-vain` instead starts an engine with `draft_tokens = 0` and one with `auto`, in turns.
 """
 
@@ -34,6 +34,7 @@ PROMPT_TOKENS = 1024
 WARM_UP_TOKENS = 96
 TURN_TOKENS = 32
 COPIED_RUN = 48  # tokens that an edit copies between two changes
+COPIED_RUNS_A_TURN = 4  # whole runs, so that each turn copies the same share
 # How many steps back in the trace a wrong draft routes. A trained head's lie between these.
 WRONG_DRAFTS = {"cached": 2, "unrelated": TRACE_STEPS // 2}
 
@@ -172,7 +173,7 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     prompt = list(range(PROMPT_TOKENS))
     if args.copied:
         points = [Point(0), Point(None)]
-        turn_tokens = COPIED_RUN + new_tokens(args.copied)  # so that each turn copies that share
+        turn_tokens = COPIED_RUNS_A_TURN * (COPIED_RUN + new_tokens(args.copied))
         forced = edit_of(prompt, args.copied, WARM_UP_TOKENS + 3 * turn_tokens * (1 + args.rounds))
     else:
         counts = [*args.drafts, None]

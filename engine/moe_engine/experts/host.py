@@ -42,6 +42,7 @@ class HostExperts:
             self.compute.prefetcher.wrong_share = SPOILED_WRONG_SHARE
         self._read_ahead = ReadAhead(layout, self.store, disk.reader, prefill_layers)
         self.tracer = Tracer(layout, self.store)
+        self.sees_chunk_end = True  # false while a chunk's first tiles run ahead
         self._learned = learned
         self._prefer(settings.suite)
 
@@ -71,7 +72,8 @@ class HostExperts:
 
     def seed(self, layer: int, chosen: NDArray[np.int32]) -> None:
         """Lets the end of a prompt, and only the end, count as recent use."""
-        recent = (chosen[: -SEEDING_TOKENS - 1 : -1] + layer * self.layout.per_layer).tolist()
+        latest_first = chosen[::-1][: SEEDING_TOKENS if self.sees_chunk_end else 0]
+        recent = (latest_first + layer * self.layout.per_layer).tolist()
         self.tracer.sweep(layer, chosen, recent)
         self.cache.seed(recent)
 

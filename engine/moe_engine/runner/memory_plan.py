@@ -318,12 +318,11 @@ def make_plan(
     if rows and not loaded and spare_ram >= everything:
         rows = model.vocab
         in_ram["embeddings"] = model.embedding.nbytes
-    capped = settings.experts_ram is not None and settings.experts_ram < model.experts.nbytes
+    has_misses = spare_ram < everything or _leaves_some_out(model, settings.experts_ram)
+    if vram and not vram.shares_ram:
+        has_misses |= _leaves_some_out(model, spare, settings.experts_vram)
     # Reading a guess takes CPU time, which cost the CPU back end 4% where it had none to spare.
     may_prefetch = vram or leaves_a_cpu(settings.threads or auto_threads(on_gpu=False))
-    has_misses = spare_ram < everything or capped
-    if vram and not vram.shares_ram:
-        has_misses |= min(spare, settings.experts_vram or spare) < model.experts.nbytes
     if may_prefetch and has_misses and not loaded:
         beyond_context = spare_ram - (0 if vram else kv_bytes(asked) - on_device["context"])
         if 0 < (routers := routers_bytes(model)) <= min(spare_ram // PREFETCH_PART, beyond_context):
@@ -331,6 +330,11 @@ def make_plan(
     return MemoryPlan(
         context, rows, tuple(notes), ram, vram, in_ram, in_vram, spill, lacking_for(context)
     )
+
+
+def _leaves_some_out(model: Model, *limits: int | None) -> bool:
+    """Whether any of these limits on a tier is too low for all the experts."""
+    return any(limit is not None and limit < model.experts.nbytes for limit in limits)
 
 
 def _scratch_worth_a_spill(model: Model, on_disk: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -126,6 +126,7 @@ class Runner:
                 if on_logits:
                     self._score(x, on_logits)
         finally:
+            self.experts.sees_chunk_end = True
             self.experts.stop_reading_ahead()
         feed.sequence.tokens.extend(feed.tokens)
 
@@ -263,11 +264,15 @@ class Runner:
 
     def _passes(self, tiles: list[Tile]) -> Iterable[Pass]:
         """No tile runs ahead if its experts would take the disk from the others' n-grams."""
-        ngrams = self.ngrams
-        if not ngrams or self.experts.some_on_disk:
+        if not self.ngrams or self.experts.some_on_disk:
             return ()
-        model = self.model
-        return wavefront(len(model.layers), model.ngram_layer, tiles, lambda: ngrams.arrived_tokens)
+        return self._run_ahead(tiles, self.ngrams)
+
+    def _run_ahead(self, tiles: list[Tile], ngrams: NgramRows) -> Iterator[Pass]:
+        layers = len(self.model.layers)
+        for each in wavefront(layers, self.model.ngram_layer, tiles, lambda: ngrams.arrived_tokens):
+            self.experts.sees_chunk_end = each.tiles[-1] is tiles[-1]
+            yield each
 
     def _embed(self, feed: Feed) -> tuple[Tensor, list[Tile]]:
         ops = self.ops

@@ -255,6 +255,8 @@ class Stepper:
         elif self._slow_layers:
             runner.arena.memory.copy([])  # VRAM can be freed only once the queue has run
         else:
+            if runner.awaits_ngrams:  # no layer ends while tiles run ahead
+                self._poll()
             return
         if self._vram_watch.in_prefill() and count > SMALL_CHUNK:
             active.largest_chunk = max(count // 2, SMALL_CHUNK)

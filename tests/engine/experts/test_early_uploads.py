@@ -10,6 +10,7 @@ import pytest
 
 from moe_engine.backends.cuda.driver import CudaError
 from moe_engine.host import cores
+from moe_engine.memory.arena import Refused
 from moe_engine.memory.base import MIB
 from moe_engine.runner.batch import Feed
 from moe_engine.sampling.sampler import Draw
@@ -33,7 +34,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def start(path, monkeypatch):
-    """Starts a warm engine whose guesses are right. VRAM holds at most one layer's experts."""
+    """Starts a warm engine whose guesses are right. VRAM holds 6 experts, and a row takes 4."""
     monkeypatch.setattr(emulator, "EmulatedGpu", emulator.OverlappingGpu)
 
     @contextlib.contextmanager
@@ -79,7 +80,7 @@ def test_right_and_wrong_guesses_give_the_same_bits(start, gpu_backend, rows):
     with start(gpu_backend, upload_share=0.5) as runner:
         expected = decode(runner, rows)
         assert runner._link.service.early.count == 0  # a fixed share is kept
-    with start(gpu_backend) as runner:
+    with start(gpu_backend, experts_vram=2 * rows * MIB) as runner:
         early = runner._link.service.early
 
         def right_share():
@@ -120,11 +121,14 @@ def test_a_slot_is_not_read_while_its_copy_is_late(start):
         assert runner._link.service.early.right > 0
 
 
-def test_a_failed_copy_ends_the_step_and_leaves_no_slot_half_filled(start):
+@pytest.mark.parametrize("error", [CudaError, Refused])
+def test_a_failed_copy_is_a_fault_and_leaves_no_slot_half_filled(start, error):
+    """A refusal would have the scheduler repeat the step, whose state has moved on."""
+
     def fail(copy, stream, given):
         target, _, nbytes = given
         ctypes.memset(target, 0xFF, nbytes)
-        raise CudaError("CUDA_ERROR_UNKNOWN")
+        raise error("the copy failed")
 
     with start(upload_share=0) as runner:
         expected = decode(runner)
@@ -151,6 +155,7 @@ def test_nothing_is_uploaded_early_without_a_cpu_for_the_copier(start, monkeypat
         assert runner._link.service.early.count == 0
 
 
-def test_the_routers_take_no_ram_where_vram_holds_every_expert(start):
-    with start(experts_vram=None) as runner:
-        assert not runner.experts.compute.prefetcher.depth
+@pytest.mark.parametrize(("experts_vram", "are_loaded"), [(None, False), (0, True)])
+def test_the_routers_are_loaded_unless_vram_holds_every_expert(start, experts_vram, are_loaded):
+    with start(experts_vram=experts_vram) as runner:
+        assert bool(runner.experts.compute.prefetcher.depth) == are_loaded

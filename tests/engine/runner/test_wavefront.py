@@ -10,7 +10,7 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.models.draft_file import build_with_draft_file
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Tile
-from moe_engine.protocol import EngineSettings
+from moe_engine.protocol import EngineSettings, Sweep, Trace
 from moe_engine.runner import memory_plan
 from moe_engine.runner.memory_plan import GPU_PACING
 from moe_engine.runner.ngram_rows import NgramRows
@@ -118,3 +118,25 @@ def test_no_tile_runs_ahead_while_experts_are_on_disk(tiny_model, long_prompt, m
         r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
         _, rows = ask_with_late_ngrams(r, long_prompt, monkeypatch)
         assert set(rows) == {60}
+
+
+@pytest.mark.slow
+def test_only_the_end_of_a_chunk_counts_as_recent_use(tiny_model, long_prompt, monkeypatch):
+    with rig(tiny_model("qwen4"), context=1024, draft_tokens=0) as r:
+        r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
+        r.runner.collect_trace(Trace(id=1, on=True))
+        ask_with_late_ngrams(r, long_prompt, monkeypatch)
+        records = r.runner.collect_trace(Trace(id=2, on=False)).records
+        sweeps = [record for record in records if isinstance(record, Sweep)]
+        seeded = [sweep.layer for sweep in sweeps if sweep.recent]
+        assert seeded == list(range(len(r.runner.model.layers))) and len(sweeps) > len(seeded)
+
+
+@pytest.mark.slow
+def test_commands_are_taken_while_tiles_run_ahead(tiny_model, long_prompt, monkeypatch):
+    with rig(tiny_model("qwen4"), context=1024, draft_tokens=0) as r:
+        r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
+        polled_ahead = []
+        r.on_poll = lambda: polled_ahead.append(not r.runner.experts.sees_chunk_end)
+        ask_with_late_ngrams(r, long_prompt, monkeypatch)
+        assert any(polled_ahead)

@@ -173,9 +173,9 @@ class GraphRunner(Runner):
         self._stage(packed + inputs.tobytes() + tables.tobytes())
         try:
             self._replay(graph, moves)
+            link.finish_step()
         except Refused as error:  # the expert service has begun the step, and cannot leave it
             raise CudaError(f"{error} for a decode step") from None
-        link.finish_step()
         self._drawn_early = list(zip(likely, self._drawn, strict=False))
         if whole:
             self._step_seconds += 0.1 * (min(time.perf_counter() - start, 0.1) - self._step_seconds)

@@ -220,7 +220,8 @@ class EmulatedGpu:
 
 
 class OverlappingGpu(EmulatedGpu):
-    """Replays a graph on a thread, so that copies on other streams run beside it."""
+    """Replays a graph on a thread, so that copies on other streams run beside it. No kernel
+    may, which rules out `bus_limit`."""
 
     _replaying = None
 
