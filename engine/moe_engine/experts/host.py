@@ -72,8 +72,9 @@ class HostExperts:
 
     def seed(self, layer: int, chosen: NDArray[np.int32]) -> None:
         """Lets the end of a prompt, and only the end, count as recent use."""
-        latest_first = chosen[::-1][: SEEDING_TOKENS if self.sees_chunk_end else 0]
-        recent = (latest_first + layer * self.layout.per_layer).tolist()
+        if not self.sees_chunk_end:
+            return self.tracer.sweep_ahead(layer, chosen)
+        recent = (chosen[: -SEEDING_TOKENS - 1 : -1] + layer * self.layout.per_layer).tolist()
         self.tracer.sweep(layer, chosen, recent)
         self.cache.seed(recent)
 

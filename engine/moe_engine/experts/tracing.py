@@ -29,6 +29,7 @@ class Tracer:
         self._store = store
         self._records: list[Step | Sweep] = []
         self._numbers = 0
+        self._ahead = np.zeros((len(layout.layers), layout.per_layer), np.int64)  # counts, by layer
 
     def collect(self, command: Trace) -> RoutingTrace:
         self.end_step()
@@ -42,10 +43,18 @@ class Tracer:
         if self._store.tracing and (experts := self._store.take_journal()):
             self._add(Step(experts=self._layout.numbering.to_model(experts)), len(experts))
 
+    def sweep_ahead(self, layer: int, chosen: NDArray[np.int32]) -> None:
+        """Counts tiles that run ahead towards the layer's next sweep. A trace has one for each
+        chunk, as on a machine whose disk holds experts."""
+        if self._store.tracing:
+            self._ahead[layer] += np.bincount(chosen.ravel(), minlength=self._layout.per_layer)
+
     def sweep(self, layer: int, chosen: NDArray[np.int32], recent: list[list[int]]) -> None:
         if self._store.tracing:
             self.end_step()
-            counts = np.bincount(chosen.ravel(), minlength=self._layout.per_layer).tolist()
+            self.sweep_ahead(layer, chosen)
+            counts = self._ahead[layer].tolist()
+            self._ahead[layer] = 0
             numbering = self._layout.numbering
             recent = [numbering.to_model(experts) for experts in recent]
             sweep = Sweep(layer=numbering.model_layers[layer], counts=counts, recent=recent)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -10,7 +11,7 @@ from moe_engine.model_file.header import read_gguf
 from moe_engine.models.draft_file import build_with_draft_file
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Tile
-from moe_engine.protocol import EngineSettings, Sweep, Trace
+from moe_engine.protocol import EngineSettings, Trace
 from moe_engine.runner import memory_plan
 from moe_engine.runner.memory_plan import GPU_PACING
 from moe_engine.runner.ngram_rows import NgramRows
@@ -121,15 +122,21 @@ def test_no_tile_runs_ahead_while_experts_are_on_disk(tiny_model, long_prompt, m
 
 
 @pytest.mark.slow
-def test_only_the_end_of_a_chunk_counts_as_recent_use(tiny_model, long_prompt, monkeypatch):
-    with rig(tiny_model("qwen4"), context=1024, draft_tokens=0) as r:
-        r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
-        r.runner.collect_trace(Trace(id=1, on=True))
-        ask_with_late_ngrams(r, long_prompt, monkeypatch)
-        records = r.runner.collect_trace(Trace(id=2, on=False)).records
-        sweeps = [record for record in records if isinstance(record, Sweep)]
-        seeded = [sweep.layer for sweep in sweeps if sweep.recent]
-        assert seeded == list(range(len(r.runner.model.layers))) and len(sweeps) > len(seeded)
+def test_the_cache_and_a_trace_see_one_sweep_a_layer(tiny_model, long_prompt, monkeypatch):
+    monkeypatch.setattr("moe_engine.experts.host.SEEDING_TOKENS", 8)
+
+    def traced(ask):
+        with rig(tiny_model("qwen4"), context=1024, draft_tokens=0) as r:
+            r.runner.pacing = replace(r.runner.pacing, tile_rows=16)
+            cache = r.runner.experts.cache = mock.Mock(wraps=r.runner.experts.cache)
+            r.runner.collect_trace(Trace(id=1, on=True))
+            ask(r)
+            return r.runner.collect_trace(Trace(id=2, on=False)).records, cache.seed.call_args_list
+
+    monkeypatch.setattr(NgramRows, "arrived_tokens", len(long_prompt))
+    records, seeds = traced(lambda r: r.ask(long_prompt, 1))
+    assert records and seeds
+    assert traced(lambda r: ask_with_late_ngrams(r, long_prompt, monkeypatch)) == (records, seeds)
 
 
 @pytest.mark.slow
