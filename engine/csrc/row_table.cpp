@@ -11,10 +11,10 @@ static u64 buffer_bytes(const Range& range) {
     return (range.offset % SECTOR + range.length + SECTOR - 1) / SECTOR * SECTOR;
 }
 
-RowTable::RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
+RowTable::RowTable(const std::vector<std::string>& paths, Cpu& cpu, TableShape shape,
                    int cached_rows)
     : reader(paths, ROUNDS, true),
-      kernels_(cpu.kernels),
+      cpu_(cpu),
       shape_(shape),
       cached_ids_(cached_rows, NO_ROW),
       cache_(cached_rows * shape.row_bytes),
@@ -67,7 +67,8 @@ void RowTable::decode(size_t first, size_t count, float* out) {
     if (gathered == ENDED) wait();
     if ((first + count) * shape_.row_bytes > batch_.size())
         throw std::out_of_range("these rows were not fetched");
-    decode_rows(first, count, out);
+    cpu_.for_rows(count, shape_.width,
+                  [&](size_t row) { decode_rows(first + row, 1, out + row * shape_.width); });
 }
 
 size_t RowTable::arrived() const {
@@ -193,7 +194,8 @@ int RowTable::finish(Round& round) {
 
 void RowTable::decode_rows(size_t first, size_t count, float* out) const {
     for (size_t i = first; i < first + count; i++, out += shape_.width) {
-        kernels_.dequantise({&batch_[i * shape_.row_bytes], shape_.format, 1, shape_.width}, out);
+        cpu_.kernels.dequantise({&batch_[i * shape_.row_bytes], shape_.format, 1, shape_.width},
+                                out);
         for (int j = 0; j < shape_.width; j++) out[j] *= shape_.scale;
     }
 }

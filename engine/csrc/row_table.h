@@ -22,16 +22,16 @@ public:
     // of the reader's threads takes, and the later rounds run while the oldest is waited for.
     static constexpr int ROUNDS = 32;
 
-    RowTable(const std::vector<std::string>& paths, const Cpu& cpu, TableShape shape,
-             int cached_rows);
+    RowTable(const std::vector<std::string>& paths, Cpu& cpu, TableShape shape, int cached_rows);
     ~RowTable();
 
     // Starts a batch, and gives up the rest of the last. With a `delivery` it also decodes the rows
     // to there, behind a ticket that turns from 0 to 1 even if a read fails (see streams.h).
     // Rows that lie at most `largest_gap` bytes apart share a read.
     void fetch(const u64* ids, size_t count, u8* delivery, u64 largest_gap);
-    void wait();                                          // for the batch; throws ReadError
-    void decode(size_t first, size_t count, float* out);  // some of it, as soon as that has come
+    void wait();  // for the batch; throws ReadError
+    // Some of it, as soon as that has come. It takes the CPU's threads, since a GPU waits for it.
+    void decode(size_t first, size_t count, float* out);
 
     size_t arrived() const;  // the batch's rows before this one are there
     // How long the batch's first `count` rows will still take, at the pace of its reads so far. It
@@ -71,7 +71,7 @@ private:
     void decode_rows(size_t first, size_t count, float* out) const;
     u8* cached(u64 id) { return &cache_[id % cached_ids_.size() * shape_.row_bytes]; }
 
-    const Kernels& kernels_;
+    Cpu& cpu_;
     const TableShape shape_;
     std::vector<u64> cached_ids_;  // a row has one place in the cache
     std::vector<u8> cache_, batch_;

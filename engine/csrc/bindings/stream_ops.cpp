@@ -58,13 +58,13 @@ static void bind_row_table(nb::module_& m) {
     nb::class_<RowTable>(m, "RowTable")
         .def(
             "__init__",
-            [](RowTable* self, const std::vector<nb::bytes>& names, const Cpu& cpu, u64 offset,
+            [](RowTable* self, const std::vector<nb::bytes>& names, Cpu& cpu, u64 offset,
                u64 row_bytes, int format, int width, float scale, int cached_rows) {
                 new (self) RowTable(as_paths(names), cpu, {offset, row_bytes, format, width, scale},
                                     cached_rows);
             },
             "paths"_a, "cpu"_a, "offset"_a, "row_bytes"_a, "format"_a, "width"_a, "scale"_a,
-            "cached_rows"_a)
+            "cached_rows"_a, nb::keep_alive<1, 3>())
         .def(
             "fetch",
             [](RowTable& table, u64 ids, size_t count, u64 delivery, u64 largest_gap) {

@@ -50,6 +50,24 @@ def test_tiles_run_ahead_only_while_others_wait(arrivals, expected):
     assert order(arrivals) == expected
 
 
+def test_the_widest_group_runs_while_others_wait():
+    shown = itertools.chain([20, 30, 30, 40], itertools.repeat(45))
+    passes = wavefront(6, 0, tiles_of(45, 10), shown.__next__)
+    widths = [(layer, len(some)) for layer, some in passes]
+    assert widths == [
+        (0, 2),
+        (1, 2),
+        (2, 2),
+        (0, 2),
+        (0, 1),
+        (1, 3),
+        (2, 3),
+        (3, 5),
+        (4, 5),
+        (5, 5),
+    ]
+
+
 def test_the_first_layer_may_be_the_one_with_n_grams():
     assert order([10, 25], ngram_layer=0) == "0a 0bc 1abc 2abc 3abc"
 
