@@ -4,7 +4,6 @@
 
 The stand-in's head is noise. It runs, for its cost, and a test drafter then replaces its guesses.
 One reply is decoded in turns, each with other settings, so that all meet the same caches.
-`--in-vain` instead starts an engine with `draft_tokens = 0` and one with `auto`, in turns.
 """
 
 from __future__ import annotations
@@ -12,18 +11,14 @@ from __future__ import annotations
 import argparse
 import json
 import random
-import statistics
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.profile.ours import TRACE_STEPS
 from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
-from moe_engine.arithmetic import ceil_div
 from moe_engine.errors import UserError
 from moe_engine.protocol import Sampling
 from moe_engine.scheduler.drafts.payoff import DraftPayoff
@@ -117,58 +112,6 @@ def engine_for(args: argparse.Namespace, draft_tokens: int | None) -> AbstractCo
     return rig(args.model, None, device, draft_tokens=draft_tokens, context=32_768, **limits)
 
 
-def time_in_vain(r: Any, prompt_tokens: int, reply_tokens: int) -> dict[str, float]:
-    """Times a prompt, and a reply that no source can guess. The reply walks the trace as the
-    prompt did. Every fourth token has stood in the prompt, so lookups do find matches."""
-    laps = ceil_div(prompt_tokens, TRACE_STEPS)
-    prompt = list(range(prompt_tokens))
-    first = prompt_tokens % TRACE_STEPS
-    forced = [
-        (first + at) % TRACE_STEPS + (laps * TRACE_STEPS if at % 4 else 0)
-        for at in range(reply_tokens)
-    ]
-    if max(forced) >= r.runner.model.vocab:
-        raise SystemExit(f"the reply needs {max(forced) + 1:,} token ids; use a full-size stand-in")
-    r.ask([1] * WARM_UP_TOKENS, 2)
-    start = time.perf_counter()
-    greedy = Sampling(temperature=0)
-    reply = r.submit(prompt, reply_tokens, sampling=greedy, forced=forced, top_logprobs=None)
-    r.run_until(lambda: reply.tokens)
-    first_token = time.perf_counter()
-    r.run_until(lambda: reply.end)
-    end = time.perf_counter()
-    drafts = r.stats().drafts
-    return {
-        "prompt_seconds": first_token - start,
-        "token_ms": 1000 * (end - first_token) / (reply_tokens - 1),
-        "drafted": drafts.drafted if drafts else 0,
-        "accepted": drafts.accepted if drafts else 0,
-        "head": bool(r.runner.model.draft_head),
-    }
-
-
-def start_in_vain(args: argparse.Namespace, draft_tokens: int | None) -> dict[str, float]:
-    with engine_for(args, draft_tokens) as r:
-        while r.runner.warm():
-            pass
-        return time_in_vain(r, args.prompt, args.in_vain)
-
-
-def measure_in_vain(args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Medians over the rounds. Each start has a process of its own, and so the whole limits."""
-    runs: dict[int | None, list[dict[str, float]]] = {0: [], None: []}
-    for turn in range(args.rounds):
-        for setting in (None, 0) if turn % 2 else (0, None):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                runs[setting].append(process.submit(start_in_vain, args, setting).result())
-    plain, auto = (
-        {name: statistics.median(run[name] for run in each) for name in each[0]}
-        for each in runs.values()
-    )
-    cost = {name: auto[name] / plain[name] - 1 for name in ("prompt_seconds", "token_ms")}
-    return {"no drafts": plain, "auto": auto, "cost": cost}
-
-
 def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     prompt = list(range(PROMPT_TOKENS))
     if args.copied:
@@ -213,12 +156,10 @@ def main() -> None:
     add("--right", type=float, nargs="+", default=[0.5, 0.72, 0.9])
     add("--wrong", choices=WRONG_DRAFTS, nargs="+", default=list(WRONG_DRAFTS))
     add("--copied", type=float, help="instead, a reply that copies this share from the prompt")
-    add("--in-vain", type=int, metavar="TOKENS", help="instead, a reply that nothing guesses")
-    add("--prompt", type=int, default=8192, help="tokens, with --in-vain")
     add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
-    add("--rounds", type=int, default=6, help="turns for each setting, or pairs of starts")
+    add("--rounds", type=int, default=6, help="turns for each setting")
     args = parser.parse_args()
-    print(json.dumps(measure_in_vain(args) if args.in_vain else measure(args), indent=1))
+    print(json.dumps(measure(args), indent=1))
 
 
 if __name__ == "__main__":
