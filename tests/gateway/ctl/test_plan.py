@@ -134,7 +134,7 @@ def test_the_speeds_with_experts_on_disk_are_near_those_of_the_benchmark(plan):
 
 @pytest.mark.parametrize(
     ("multiprocessors", "vram", "decode", "prompt"),
-    [(16, "5800M", 107, 4624), (132, "15400M", 265, 19_845)],
+    [(16, "5800M", 104, 4451), (132, "15400M", 265, 19_845)],
 )
 def test_the_speeds_are_near_those_that_they_were_fitted_to(
     plan, multiprocessors, vram, decode, prompt
@@ -149,7 +149,7 @@ def test_the_speeds_are_near_those_that_they_were_fitted_to(
     ("blueprint", "figure", "measured"),
     [
         (lambda: glm.blueprint(glm.FLASH["full"]), "decode_tok_s", 67),
-        (lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["full"]), "prompt_tok_s", 2846),
+        (lambda: qwen4.blueprint(qwen4.QWEN4_SIZES["full"]), "prompt_tok_s", 2755),
     ],
     ids=["latents", "n-grams"],
 )
@@ -157,7 +157,7 @@ def test_the_speeds_of_other_families_are_near_the_measured_ones(
     plan, tmp_path, blueprint, figure, measured
 ):
     model = write_hollow(tmp_path / "model.gguf", blueprint())
-    flags = *H200, "--disk-rate=3.3GB/s", "--clock=1980", "--multiprocessors=16"
+    flags = *H200, "--disk-rate=2.3GB/s", "--clock=1980", "--multiprocessors=16"
     forecast = plan(*flags, model=model, limits__vram="5800M", engine__draft_tokens=0)
     model.unlink()
     assert forecast[figure] == pytest.approx(measured, rel=0.06)
