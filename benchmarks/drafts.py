@@ -9,17 +9,15 @@ One reply is decoded in turns, each with other settings, so that all meet the sa
 from __future__ import annotations
 
 import argparse
-import json
 import random
 import time
 from collections import Counter
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.command_line import profile_parser, report
 from benchmarks.profile.ours import TRACE_STEPS
 from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
-from moe_engine.errors import UserError
 from moe_engine.protocol import Sampling
 from moe_engine.scheduler.drafts.payoff import DraftPayoff
 from tests.support.engine.scheduler_rig import rig
@@ -64,9 +62,9 @@ def edit_of(prompt: list[int], copied: float, length: int) -> list[int]:
     chance = random.Random(0)
     reply: list[int] = []
     fresh = len(prompt)
+    new = new_tokens(copied)
     while len(reply) < length:
         start = chance.randrange(len(prompt) - COPIED_RUN)
-        new = new_tokens(copied)
         reply += [*prompt[start : start + COPIED_RUN], *range(fresh, fresh + new)]
         fresh += new
     return reply
@@ -144,26 +142,15 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.drafts",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = profile_parser("drafts", __doc__)
     add = parser.add_argument
-    add("profile", choices=PROFILES)
-    add("--model", type=Path, required=True)
     add("--drafts", type=int, nargs="*", default=[1, 2], help="fixed numbers, beside auto")
     add("--right", type=float, nargs="+", default=[0.5, 0.72, 0.9])
     add("--wrong", choices=WRONG_DRAFTS, nargs="+", default=list(WRONG_DRAFTS))
     add("--copied", type=float, help="instead, a reply that copies this share from the prompt")
-    add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
     add("--rounds", type=int, default=6, help="turns for each setting")
-    args = parser.parse_args()
-    print(json.dumps(measure(args), indent=1))
+    report(parser, measure)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        raise SystemExit(str(error)) from None
+    main()

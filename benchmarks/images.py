@@ -28,6 +28,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from benchmarks.command_line import profile_parser
 from benchmarks.peer.small_card import small_card_environment
 from benchmarks.profile.daemon import launch
 from benchmarks.profile.profiles import PROFILES
@@ -216,19 +217,12 @@ COMPARISONS = {"screenshot": against_text, "encoder": against_peer}
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.images",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = profile_parser("images", __doc__)
     add = parser.add_argument
-    add("profile", choices=PROFILES)
-    add("--model", type=Path, required=True)
     add("--mmproj", type=Path, required=True)
     add("--out", type=Path, default=Path("build/images.json"), help="a .log goes beside it")
     add("--only", choices=COMPARISONS)
     add("--repeats", type=int, default=3)
-    add("--multiprocessors", type=int, help="of the card, for both; 16 imitates a laptop's")
     add("--step-seconds", type=float, default=300, help="limit for each launch and each run")
     add("--total-seconds", type=float, default=float("inf"), help="limit for everything")
     add("--engine", choices=ENGINES, help=argparse.SUPPRESS)

@@ -13,12 +13,11 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
 import random
 import time
 from collections import Counter
-from pathlib import Path
 
+from benchmarks.command_line import profile_parser, report
 from benchmarks.profile.profiles import FOUND_SHARE, PROFILES
 from moe_engine.backends.cuda.runner import GraphRunner
 from moe_engine.errors import UserError
@@ -105,27 +104,17 @@ def measure(args: argparse.Namespace) -> dict[int, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.prefetch",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = profile_parser("prefetch", __doc__)
     add = parser.add_argument
-    add("profile", choices=PROFILES)
-    add("--model", type=Path, required=True)
     add("--trained", action="store_true", help="it is the starter, whose guesses stay unspoiled")
     add("--depths", type=int, nargs="+", default=[0, 1, 3, 5], help="in layers; 0 is no prefetch")
     add("--found", type=float, default=FOUND_SHARE, help="the share of the next layer's misses")
     add("--experts-ram", type=parse_size, help="default: what the profile leaves")
     add("--experts-vram", type=parse_size)
     add("--threads", type=int)
-    add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
     add("--bus-limit", type=parse_size, help="bytes a second, such as 12GB")
     add("--rounds", type=int, default=64, help=f"of {TURN_TOKENS} tokens for each depth")
-    try:
-        print(json.dumps(measure(parser.parse_args()), indent=1))
-    except UserError as error:
-        parser.exit(1, f"{error}\n")
+    report(parser, measure)
 
 
 if __name__ == "__main__":

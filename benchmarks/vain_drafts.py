@@ -9,18 +9,16 @@ loaded and take short turns. The machine needs twice the profile's memory.
 from __future__ import annotations
 
 import argparse
-import json
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
-from pathlib import Path
 
+from benchmarks.command_line import profile_parser, report
 from benchmarks.drafts import TURN_TOKENS, WARM_UP_TOKENS, engine_for
 from benchmarks.profile.ours import TRACE_STEPS
-from benchmarks.profile.profiles import PROFILES
 from moe_engine.arithmetic import ceil_div
 from moe_engine.errors import UserError
 from moe_engine.protocol import Sampling
@@ -95,22 +93,12 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.vain_drafts",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = profile_parser("vain_drafts", __doc__)
     add = parser.add_argument
-    add("profile", choices=PROFILES)
-    add("--model", type=Path, required=True)
     add("--prompt", type=int, default=8192, help="tokens")
     add("--turns", type=int, default=12, help=f"of {TURN_TOKENS} tokens, in each reply")
     add("--rounds", type=int, default=3, help="replies after the first")
-    add("--multiprocessors", type=int, help="of the card; 16 imitates a laptop's")
-    try:
-        print(json.dumps(measure(parser.parse_args()), indent=1))
-    except UserError as error:
-        parser.exit(1, f"{error}\n")
+    report(parser, measure)
 
 
 if __name__ == "__main__":
