@@ -1,5 +1,5 @@
 // Guesses a decode step's next experts, by running the next layers' routers on this layer's input,
-// and has those that are on disk read meanwhile. It changes no result.
+// and has those on disk read meanwhile, or lists them for early uploads. It changes no result.
 #pragma once
 #include <map>
 #include <optional>

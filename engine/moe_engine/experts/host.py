@@ -33,7 +33,7 @@ class HostExperts:
         self.disk = disk
         self._settings = settings
         self._auto_threads = auto_threads
-        self.cpu = _native.Cpu(settings.threads or auto_threads, "")
+        self.cpu = _native.Cpu(self.threads, "")
         self.store = layout.create_store(disk.reader)
         self.cache = self.store.cache
         self.compute = _native.ExpertCompute(self.cpu, self.store, layout.used, layout.required)

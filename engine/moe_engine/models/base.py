@@ -133,7 +133,8 @@ class Model:
 
     def forward(self, ops: Ops, embeddings: Tensor, tiles: Sequence[Tile]) -> Tensor:
         """Turns embeddings, which it may overwrite, into final residuals."""
-        parts = self.forward_in_parts(ops, embeddings, tiles)
+        passes = (Pass(layer, tiles) for layer in range(len(self.layers)))
+        parts = self.forward_in_parts(ops, embeddings, tiles, passes)
         while True:
             try:
                 next(parts)
@@ -142,15 +143,14 @@ class Model:
                 return x
 
     def forward_in_parts(
-        self, ops: Ops, embeddings: Tensor, tiles: Sequence[Tile], passes: Iterable[Pass] = ()
+        self, ops: Ops, embeddings: Tensor, tiles: Sequence[Tile], passes: Iterable[Pass]
     ) -> Generator[int | None, None, Tensor]:
-        """`forward`, which yields None after each tile of a mixer, and a layer's index once that
-        has seen every row. Without `passes`, it does so before the next layer starts, so that each
-        expert is fetched once."""
+        """`forward` in the order of `passes`. It yields None after each tile of a mixer, and a
+        layer's index once that has seen every row."""
         head = self.draft_head
         tokens = head.tokens(ops, embeddings) if head else embeddings
         x = self.residual.start(ops, embeddings)
-        for index, some in passes or (Pass(layer, tiles) for layer in range(len(self.layers))):
+        for index, some in passes:
             mix, feed_forward = self.layers[index]
             for tile in some:
                 with ops.scratch:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -262,15 +263,14 @@ class Runner:
             self.ops.table = self.ngrams
             self.ngrams.fetch(feeds, decoding)
 
-    def _passes(self, tiles: list[Tile]) -> Iterable[Pass]:
+    def _passes(self, tiles: list[Tile]) -> Iterator[Pass]:
         """No tile runs ahead if its experts would take the disk from the others' n-grams."""
-        if not self.ngrams or self.experts.some_on_disk:
-            return ()
-        return self._run_ahead(tiles, self.ngrams)
+        ngrams = None if self.experts.some_on_disk else self.ngrams
 
-    def _run_ahead(self, tiles: list[Tile], ngrams: NgramRows) -> Iterator[Pass]:
-        layers = len(self.model.layers)
-        for each in wavefront(layers, self.model.ngram_layer, tiles, lambda: ngrams.arrived_tokens):
+        def ready_tokens() -> float:
+            return ngrams.arrived_tokens if ngrams else math.inf
+
+        for each in wavefront(len(self.model.layers), self.model.ngram_layer, tiles, ready_tokens):
             self.experts.sees_chunk_end = each.tiles[-1] is tiles[-1]
             yield each
 

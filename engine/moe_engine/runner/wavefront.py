@@ -14,7 +14,7 @@ from moe_engine.ops.tensors import Tile
 
 
 def wavefront(
-    layers: int, ngram_layer: int, tiles: Sequence[Tile], arrived_tokens: Callable[[], int]
+    layers: int, ngram_layer: int, tiles: Sequence[Tile], arrived_tokens: Callable[[], float]
 ) -> Iterator[Pass]:
     """`ngram_layer` is the first to need them. Ask for each pass only when the last has run."""
     reached = [0] * len(tiles)  # each tile's next layer; none is past an earlier tile's

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 from moe_engine.arithmetic import pieces
-from moe_engine.model_file.header import read_gguf
 from moe_engine.models.draft_file import build_with_draft_file
 from moe_engine.ops.phase import Phase
 from moe_engine.ops.tensors import Tile
@@ -18,7 +17,7 @@ from moe_engine.runner.ngram_rows import NgramRows
 from moe_engine.runner.wavefront import wavefront
 from standins import qwen4
 from standins.writer import write_standin
-from tests.support.engine.headers import write_hollow
+from tests.support.engine.headers import hollow_header
 from tests.support.engine.scheduler_rig import rig, words
 from tests.support.engine.small_models import STREAMS
 
@@ -74,9 +73,8 @@ def test_the_first_layer_may_be_the_one_with_n_grams():
 
 @pytest.mark.parametrize("tokens", [2100, 5000, 8191, 16_384])
 def test_running_ahead_fits_the_scratch_that_was_planned(tmp_path, tokens):
-    path = write_hollow(tmp_path / "m.gguf", qwen4.blueprint(qwen4.QWEN4_SIZES["full"]))
-    model = build_with_draft_file(read_gguf(path), EngineSettings(model_path=str(path)), [])
-    path.unlink()
+    file = hollow_header(tmp_path, qwen4.blueprint(qwen4.QWEN4_SIZES["full"]))
+    model = build_with_draft_file(file, EngineSettings(model_path=""), [])
     layers = len(model.layers)
     decode_bytes = memory_plan.decode_scratch_bytes(model, GPU_PACING)
     ops = memory_plan.counting_ops(model, GPU_PACING, decode_bytes)
