@@ -36,6 +36,8 @@ class Tracer:
         records = self._records
         self._records = []
         self._numbers = 0
+        if not self._store.tracing:  # an earlier trace may have ended within a chunk
+            self._ahead[:] = 0
         self._store.tracing = command.on
         return RoutingTrace(id=command.id, shape=expert_shape(self._layout), records=records)
 

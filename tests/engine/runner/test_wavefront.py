@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from moe_engine.arithmetic import pieces
@@ -163,3 +164,16 @@ def test_commands_are_taken_while_tiles_run_ahead(tiny_model, long_prompt, monke
         r.on_poll = lambda: polled_ahead.append(not r.runner.experts.sees_chunk_end)
         ask_with_late_ngrams(r, long_prompt, monkeypatch)
         assert any(polled_ahead)
+
+
+def test_a_trace_has_no_counts_from_one_that_ended_while_tiles_ran_ahead(tiny_model):
+    with rig(tiny_model("qwen4"), context=1024, draft_tokens=0) as r:
+        tracer = r.runner.experts.tracer
+        chosen = np.array([[0, 1]], np.int32)
+        tracer.collect(Trace(id=1, on=True))
+        tracer.sweep_ahead(0, chosen)
+        tracer.collect(Trace(id=2, on=False))
+        tracer.collect(Trace(id=3, on=True))
+        tracer.sweep(0, chosen, chosen.tolist())
+        (sweep,) = tracer.collect(Trace(id=4, on=False)).records
+        assert sum(sweep.counts) == chosen.size
