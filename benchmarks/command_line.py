@@ -30,4 +30,4 @@ def report(
     try:
         print(json.dumps(measure(parser.parse_args()), indent=1))
     except UserError as error:
-        parser.exit(1, f"{error}\n")
+        raise SystemExit(str(error)) from None
